@@ -1,0 +1,67 @@
+"""Counts tensor bytes. RSS is too noisy to test with."""
+
+import gc
+import time
+from typing import NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.profiler import ProfilerActivity, profile
+
+
+class Storages:
+    """Weak references to storages, which stay alive under views and inside autograd graphs too."""
+
+    def __init__(self, tensors=()):
+        self._sizes = []
+        for tensor in tensors:
+            self.watch(tensor)
+
+    def watch(self, tensor):
+        self._sizes.append((StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes()))
+        return tensor
+
+    def live_bytes(self):
+        return sum({ref: size for ref, size in self._sizes if not ref.expired()}.values())
+
+    def settled_bytes(self, patience=1.0):
+        """Live bytes once gloo's threads, which let go shortly after ``wait()`` returns, have had time to."""
+        deadline = time.monotonic() + patience
+        while self.live_bytes() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return self.live_bytes()
+
+
+class Allocations(NamedTuple):
+    peak: int
+    left: int
+
+
+def allocations(action):
+    """The peak of the bytes that ``action`` allocates, and what it leaves, with the garbage collector off."""
+    gc.collect()
+    gc.disable()
+    try:
+        return _on_gpu(action) if torch.cuda.is_available() else _on_cpu(action)
+    finally:
+        gc.enable()
+
+
+def _on_gpu(action):
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    action()
+    torch.cuda.synchronize()
+    return Allocations(torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before)
+
+
+def _on_cpu(action):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        action()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return Allocations(peak, live)

@@ -1,0 +1,19 @@
+"""Imported once by the fork server, so that a rank starts with every slow import done."""
+
+import gc
+import importlib
+import logging
+
+import deepspeed
+import pytest  # noqa: F401
+
+for name in ("torch._dynamo", "torch.profiler", "torch.fx.experimental.symbolic_shapes", "torch._inductor.config"):
+    importlib.import_module(name)
+
+deepspeed.utils.logger.setLevel(logging.ERROR)
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
+if deepspeed.get_accelerator().device_name() == "cpu":
+    # A mock: torch computes in fp16 on any CPU, but DeepSpeed's probe asks for hardware support.
+    type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
+
+gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine

@@ -1,0 +1,55 @@
+"""A DeepSpeed plugin for training that neither leaks, hangs nor goes silently wrong.
+
+Importing it patches nothing and loads neither torch nor DeepSpeed. A name that it does not define
+is DeepSpeed's, so ``import zero_ext as deepspeed`` works.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zero_ext.activation import initialize, install, uninstall
+    from zero_ext.errors import ConfigError, ZeroExtError, ZeroExtWarning
+    from zero_ext.gather import GatheredParameters, iter_gathered
+    from zero_ext.memory import memory_stats, release_memory
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ConfigError",
+    "GatheredParameters",
+    "ZeroExtError",
+    "ZeroExtWarning",
+    "initialize",
+    "install",
+    "iter_gathered",
+    "memory_stats",
+    "release_memory",
+    "uninstall",
+]
+
+_HOMES = {
+    "activation": ("initialize", "install", "uninstall"),
+    "errors": ("ConfigError", "ZeroExtError", "ZeroExtWarning"),
+    "gather": ("GatheredParameters", "iter_gathered"),
+    "memory": ("memory_stats", "release_memory"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    # Tools probe modules for special names; that must not load DeepSpeed.
+    if name.isidentifier() and (not name.startswith("_") or name.startswith(("__version_", "__git_"))):
+        if importlib.util.find_spec(f"{__name__}.{name}"):
+            return importlib.import_module(f"{__name__}.{name}")
+        deepspeed = importlib.import_module("deepspeed")
+        if hasattr(deepspeed, name):
+            return getattr(deepspeed, name)
+    raise AttributeError(f"neither zero_ext nor deepspeed has an attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

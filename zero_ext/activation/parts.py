@@ -1,0 +1,72 @@
+"""Switches the three parts on, for the process and for each engine."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import deepspeed
+import torch.distributed as dist
+
+import zero_ext
+from zero_ext import control, gather, memory
+from zero_ext._deepspeed import compat
+from zero_ext.activation.agreement import Agreement
+from zero_ext.activation.rebinding import rebind
+from zero_ext.config import Settings
+
+_STOCK_GATHER = deepspeed.zero.GatheredParameters
+_engine_numbers = itertools.count()
+_announced: set[str] = set()
+_sharded_groups: set[tuple[int, ...]] = set()
+
+
+def switch_on(settings: Settings) -> None:
+    """Gathering is process-wide, since its callers name no engine. The latest section decides."""
+    if not (settings.enabled and settings.gather.enabled):
+        _use_gather(_STOCK_GATHER)
+        return
+    compat.check_release()
+    gather.configure(settings.gather)
+    _use_gather(gather.GatheredParameters)
+
+
+def switch_off() -> None:
+    _use_gather(_STOCK_GATHER)
+    _announced.clear()
+
+
+def _use_gather(wanted: type) -> None:
+    if deepspeed.zero.GatheredParameters is not wanted:
+        rebind(deepspeed.zero.GatheredParameters, wanted)
+
+
+def begin_sharding(context: Any, settings: Settings) -> None:
+    """``context`` is a ``zero.Init`` that has just been made."""
+    switch_on(settings)
+
+
+def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
+    switch_on(settings)
+    if not settings.enabled:
+        return stock_initialize()
+    compat.check_release()
+    start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
+    deepspeed.init_distributed(**start_up)
+    agreement = Agreement(f"engine{next(_engine_numbers)}", settings)
+    result = stock_initialize()
+    # None of our own collectives may come before this: a rank without the plugin would not join it.
+    agreement.verify(range(dist.get_world_size()))
+
+    engine = result[0]
+    active = ["gather"] if settings.gather.enabled else []
+    active += memory.attach(engine, settings)
+    if settings.timeout is not None:
+        control.set_job_timeout(settings.timeout)
+    _announce(f"zero_ext {zero_ext.__version__} active: {', '.join(active) or 'no part'}")
+    return result
+
+
+def _announce(line: str) -> None:
+    if dist.get_rank() == 0 and line not in _announced:
+        _announced.add(line)
+        print(line, flush=True)

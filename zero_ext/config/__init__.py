@@ -1,0 +1,27 @@
+"""The ``"zero_ext"`` section of a DeepSpeed config: finding it, reading it and checking it."""
+
+from zero_ext.config.settings import (
+    CacheSettings,
+    GatherSettings,
+    PipelineSettings,
+    Settings,
+    WatchSettings,
+    parse_section,
+)
+from zero_ext.config.source import SECTION, near_misses, read_config, settings_in
+from zero_ext.config.values import format_bytes, parse_bytes
+
+__all__ = [
+    "SECTION",
+    "CacheSettings",
+    "GatherSettings",
+    "PipelineSettings",
+    "Settings",
+    "WatchSettings",
+    "format_bytes",
+    "near_misses",
+    "parse_bytes",
+    "parse_section",
+    "read_config",
+    "settings_in",
+]

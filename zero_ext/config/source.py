@@ -1,0 +1,76 @@
+"""Reads a DeepSpeed config in any form that DeepSpeed takes, and finds the section in it."""
+
+import base64
+import difflib
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import hjson
+
+from zero_ext.config.settings import Settings, parse_section
+from zero_ext.config.values import letters_of
+from zero_ext.errors import ConfigError, warn
+
+SECTION = "zero_ext"
+
+
+def read_config(config: Any) -> Mapping[str, Any]:
+    """A mapping as it is, or the content of a JSON or Hjson file, or of base64 text."""
+    if isinstance(config, Mapping):
+        return config
+    if not isinstance(config, str | os.PathLike):
+        raise ConfigError(f"a DeepSpeed config is a dict, a path or base64 text, not {type(config).__name__}")
+    if os.path.exists(config):
+        try:
+            return _parse(Path(config).read_bytes())
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot read {os.fspath(config)}: {error}") from None
+    try:
+        return _parse(base64.urlsafe_b64decode(os.fspath(config)))
+    except ValueError:
+        raise ConfigError(f"{os.fspath(config)} is neither a file nor a config in base64") from None
+
+
+def _parse(raw: bytes) -> Mapping[str, Any]:
+    text = raw.decode(json.detect_encoding(raw))
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        config = hjson.loads(text, object_pairs_hook=_without_duplicates)
+    except IndexError:  # how hjson runs off the end of some unfinished texts
+        raise ValueError("the text ends too early") from None
+    if not isinstance(config, Mapping):
+        raise ValueError("it does not hold an object with keys")
+    return config
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in keys:
+            raise ValueError(f"the key {key!r} appears twice")
+        keys[key] = value
+    return keys
+
+
+def near_misses(config: Mapping[str, Any]) -> list[str]:
+    """A message for each key that looks like the section but will not be read as it."""
+    messages = []
+    for key, value in config.items():
+        if key == SECTION:
+            continue
+        if difflib.SequenceMatcher(None, letters_of(str(key)), letters_of(SECTION)).ratio() >= 0.8:
+            messages.append(f'the config key "{key}" is not read. Did you mean "{SECTION}"?')
+        elif isinstance(value, Mapping) and SECTION in value:
+            messages.append(f'"{SECTION}" inside "{key}" is not read. Move it to the top level of the config.')
+    return messages
+
+
+def settings_in(config: Mapping[str, Any]) -> Settings | None:
+    """The section's settings, or None if there is no section."""
+    for message in near_misses(config):
+        warn(message)
+    return parse_section(config[SECTION]) if SECTION in config else None
