@@ -1,0 +1,90 @@
+"""Every place in which ZeRO-3 stores a parameter's value: the shard, the hpZ copy and the optimizer's master."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from zero_ext._deepspeed.zero3 import Loan, Sharded
+
+REQUIRED = tuple(
+    f"deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.{name}"
+    for name in (
+        "get_param_id",
+        "set_grad_positions",
+        "_swappable_optimizer_subgroup",
+        "_optimizer_states_and_gradient_swap_in",
+        "_optimizer_states_and_gradient_swap_out",
+    )
+)
+
+
+def plain_shard(param: Sharded) -> torch.Tensor | None:
+    """This rank's slice of the flattened parameter; None if it is on NVMe, quantized, or laid out by MiCS."""
+    shard = param.ds_tensor
+    opaque = shard.final_location == "nvme" or hasattr(shard, "ds_quant_scale") or hasattr(param, "comm")
+    return None if opaque else shard
+
+
+def own_range(param: Sharded, rank: int) -> slice:
+    """Which elements of the flattened parameter this rank stores. ``rank`` counts within the parameter's group."""
+    size = param.ds_tensor.ds_numel
+    start = size * (param.comm.param_shard_rank if hasattr(param, "comm") else rank)
+    return slice(start, start + size)
+
+
+def drop_secondary_shard(param: Sharded) -> None:
+    """hpZ builds its copy again when it next releases the parameter."""
+    param.ds_secondary_tensor = None
+
+
+def read_through_deepspeed(loan: Loan) -> torch.Tensor:
+    """The stored value, whole and flat. Collective, and leaves the parameter hidden."""
+    with _gathered_by_deepspeed(loan) as param:
+        return param.data.flatten().clone()
+
+
+def write_through_deepspeed(loan: Loan, flat: torch.Tensor) -> None:
+    """Store ``flat`` as the whole value. Collective, and leaves the parameter hidden."""
+    with _gathered_by_deepspeed(loan) as param:
+        param.data = flat.view(param.ds_shape)
+        param.partition(has_been_updated=True)
+
+
+@contextmanager
+def _gathered_by_deepspeed(loan: Loan) -> Iterator[Sharded]:
+    param = loan.param
+    users, param.ds_active_sub_modules = param.ds_active_sub_modules, set()
+    loan.hide()
+    try:
+        param.all_gather()
+        yield param
+    finally:
+        param.partition()  # returns the swap buffer, of which there are few
+        param.ds_active_sub_modules = users
+
+
+def masters(params: Sequence[Sharded]) -> Iterator[tuple[int, torch.Tensor]]:
+    """The position in ``params`` and the master shard of each that has one apart from its own shard.
+
+    A master may be written until the next is asked for, and the iterator must be run to its end.
+    """
+    sub_groups: dict[tuple[Any, int], list[tuple[int, int, int]]] = defaultdict(list)
+    for index, param in enumerate(params):
+        optimizer = getattr(param, "_z3_optimizer", None)
+        if optimizer is not None and (position := optimizer.grad_position.get(optimizer.get_param_id(param))):
+            sub_group, start, size = position
+            sub_groups[optimizer, sub_group].append((index, start, size))
+    for (optimizer, sub_group), members in sub_groups.items():
+        on_nvme = optimizer._swappable_optimizer_subgroup(sub_group)
+        if on_nvme:
+            optimizer._optimizer_states_and_gradient_swap_in(sub_group)
+        flat = optimizer.fp32_partitioned_groups_flat[sub_group].data
+        for index, start, size in members:
+            master = flat[start : start + size]
+            if master.data_ptr() != params[index].ds_tensor.data_ptr():
+                yield index, master
+        if on_nvme:
+            optimizer._optimizer_states_and_gradient_swap_out(sub_group)

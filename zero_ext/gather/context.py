@@ -1,0 +1,70 @@
+"""The drop-in for ``deepspeed.zero.GatheredParameters``."""
+
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zero_ext._deepspeed import zero3
+from zero_ext.gather import arguments, options
+from zero_ext.gather.transaction import Transaction
+
+
+class GatheredParameters:
+    """Makes ZeRO-3 parameters whole for the length of a ``with`` block. Every rank that shards them must enter.
+
+    Args:
+        params: a parameter, a module, ``(name, parameter)`` pairs, or any nesting of these in iterables and dicts.
+        modifier_rank: the rank, within the parameters' group, whose values are stored when the block ends without
+            an error on any rank. With None, writes are discarded.
+        fwd_module: a module that computes with the parameters but does not own them. The engine will gather them
+            for its backward pass.
+        enabled: with False, the block does nothing.
+        bucket_size, check_ranks, undeclared_writes: override the ``gather`` settings for this block.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        modifier_rank: int | None = None,
+        fwd_module: torch.nn.Module | None = None,
+        enabled: bool = True,
+        *,
+        bucket_size: int | str | None = None,
+        check_ranks: bool | None = None,
+        undeclared_writes: str | None = None,
+    ) -> None:
+        self._settings = options.settings_with(
+            bucket_size=bucket_size, check_ranks=check_ranks, undeclared_writes=undeclared_writes
+        )
+        tensors = [tensor for _, tensor in arguments.distinct(params)] if enabled else []
+        self.params, self._unsharded = arguments.by_sharding(tensors)
+        self.enabled = bool(self.params)
+        self.modifier_rank = modifier_rank
+        self.fwd_module = fwd_module
+        self._entered: list[Transaction] = []
+        if fwd_module is not None:
+            zero3.fetch_for_module(fwd_module, self.params)
+
+    @property
+    def src_rank(self) -> int | None:
+        """The modifier's rank in the job."""
+        if self.modifier_rank is None or not self.params:
+            return None
+        return dist.get_global_rank(zero3.group_of(self.params[0]), self.modifier_rank)
+
+    def __enter__(self) -> None:
+        if self.enabled:
+            transaction = Transaction(self.params, self._unsharded, self.modifier_rank, self._settings)
+            transaction.begin()
+            self._entered.append(transaction)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        if self._entered:
+            self._entered.pop().end(error)
