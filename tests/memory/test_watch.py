@@ -1,0 +1,389 @@
+"""Planted leaks and clean runs, on real engines."""
+
+import collections
+import gc
+import itertools
+import json
+import os
+import re
+import resource
+import signal
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import zero_ext
+from tests.harness import Storages, device, on_ranks
+from tests.memory.engines import (
+    Model,
+    batches,
+    build,
+    build_pipeline,
+    collector_off,
+    plugin_warnings,
+    step,
+    train,
+    train_pipeline,
+)
+from zero_ext.memory.watch import inquiry
+
+WATCH = {"watch": True}
+STEPS = 50
+module_level = []
+
+
+def losses_with_graphs(engine):
+    history = []
+    for tokens in batches(STEPS):
+        history.append(step(engine, tokens))
+
+
+def losses_never_run_backward(engine):
+    metrics = {"name": "run", "held_out": []}
+    for tokens in batches(STEPS):
+        step(engine, tokens)
+        metrics["held_out"].append({"loss": engine(tokens)})
+
+
+def running_total(engine):
+    total = 0
+    for tokens in batches(STEPS):
+        total = total + step(engine, tokens)
+
+
+def logits_in_a_hook(engine):
+    def recorder():
+        seen = []
+        return lambda module, inputs, output: seen.append(output.detach())
+
+    engine.module.head.register_forward_hook(recorder())
+    train(engine, STEPS)
+
+
+def dict_on_a_module(engine):
+    engine.module.layers[1].cache = {}
+    for number, tokens in enumerate(batches(STEPS)):
+        step(engine, tokens)
+        engine.module.layers[1].cache[f"step {number}"] = torch.ones(1000, device=device())
+
+
+def list_on_every_layer(engine):
+    stored = collections.defaultdict(list)
+    for tokens in batches(STEPS):
+        step(engine, tokens)
+        for layer in range(12):
+            stored[layer].append(torch.ones(100))
+
+
+def closures_with_batches(engine):
+    callbacks = []
+    for tokens in batches(STEPS):
+        callbacks.append((lambda batch: lambda: batch)(tokens))
+        step(engine, tokens)
+
+
+class Node:
+    everyone = []
+
+    def __init__(self, tensor):
+        self.tensor, self.me = tensor, [self]
+
+
+def cycles(engine):
+    with collector_off():
+        for tokens in batches(STEPS):
+            Node(tokens)
+            step(engine, tokens)
+
+
+def class_attribute(engine):
+    for tokens in batches(STEPS):
+        Node.everyone.append(tokens)
+        step(engine, tokens)
+
+
+def module_variable(engine):
+    for tokens in batches(STEPS):
+        module_level.append(tokens)
+        step(engine, tokens)
+
+
+def library_variable(engine):
+    json.planted = set()
+    for tokens in batches(STEPS):
+        json.planted.add(tokens)
+        step(engine, tokens)
+
+
+def kept_exceptions(engine):
+    def validate():
+        scratch = torch.ones(1000)
+        raise ValueError(len(scratch))
+
+    errors = []
+    for tokens in batches(STEPS):
+        step(engine, tokens)
+        try:
+            validate()
+        except ValueError as error:
+            errors.append(error)
+
+
+def escaped_state_dicts(engine):
+    snapshots = []
+    for tokens in batches(STEPS):
+        step(engine, tokens)
+        with zero_ext.GatheredParameters(list(engine.module.parameters())):
+            snapshots.append(engine.module.state_dict())
+
+
+def undeleted_engines(engine):
+    trials = [engine]
+    for _ in range(STEPS // 5):
+        trials.append(build(WATCH))
+        train(trials[-1], 5)
+
+
+def one_undeleted_engine(engine):
+    train(engine, 2)
+    train(build(WATCH), STEPS - 2)
+
+
+def beside_a_bigger_data_set(engine):
+    data_set, rolling, kept = [torch.ones(10_000) for _ in range(300)], [], []
+    for tokens in batches(STEPS):
+        step(engine, tokens)
+        rolling = [*rolling[-5:], data_set[0].clone()]
+        kept.append(torch.ones(200))
+
+
+LEAKS = [
+    (losses_with_graphs, 3, r"losses_with_graphs\.history \(list\) holds \d\d tensors with their graphs"),
+    (losses_never_run_backward, 0, r"\.metrics\['held_out'\] \(list\) holds \d\d tensors with their graphs"),
+    (running_total, 1, r"running_total\.total \(Tensor\) holds 1 tensor with its graph"),
+    (logits_in_a_hook, 2, r"\.module\.head\._forward_hooks\[\d+\]\.<closure>\.seen \(list\) holds \d\d tensors,"),
+    (dict_on_a_module, 3, r"3\.9 KiB a step: \S+\.module\.layers\.1\.cache \(dict\) holds \d\d tensors"),
+    (list_on_every_layer, 0, r"list_on_every_layer\.stored \(defaultdict\) holds \d\d\d tensors"),
+    (closures_with_batches, 0, r"\.callbacks \(list\) holds .* such as \S+\.callbacks\[\d+\]\.<closure>\.batch\."),
+    (cycles, 2, r"reference cycles through Node hold \d\d tensors until the garbage collector runs"),
+    (class_attribute, 0, r": Node\.everyone \(list\)"),
+    (module_variable, 0, r": tests\.memory\.test_watch\.module_level \(list\)"),
+    (library_variable, 0, r": json\.planted \(set\)"),
+    (kept_exceptions, 1, r"kept_exceptions\.errors \(list\) .*<validate>\.scratch\. A kept exception"),
+    (escaped_state_dicts, 3, r"escaped_state_dicts\.snapshots \(list\) .*snapshots\[\d+\]\['\w+\.weight'\]"),
+    (undeleted_engines, 0, r"undeleted_engines\.trials \(list\) .* An engine is freed once"),
+    (one_undeleted_engine, 2, r"in an earlier engine, unused for 40 steps: \S+\.engine \(DeepSpeedEngine\)"),
+    (beside_a_bigger_data_set, 0, r"800 B a step: beside_a_bigger_data_set\.kept \(list\)"),
+]
+REPRESENTATIVE = (losses_with_graphs, dict_on_a_module, escaped_state_dicts)
+
+
+@pytest.mark.parametrize(
+    ("leak", "stage", "pattern"),
+    [
+        pytest.param(*case, id=case[0].__name__, marks=[pytest.mark.any_device] * (case[0] in REPRESENTATIVE))
+        for case in LEAKS
+    ],
+)
+@on_ranks(1)
+def test_the_holder_is_named_within_50_steps(leak, stage, pattern):
+    with plugin_warnings() as warnings:
+        leak(build(WATCH, stage))
+    assert warnings and re.search(pattern, warnings[0]), warnings
+    assert len(warnings) == 1 or leak is undeleted_engines, warnings
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_only_the_leaking_rank_warns_and_records_it():
+    engine, history = build(WATCH, 3), []
+    with plugin_warnings() as warnings:
+        for tokens in batches(STEPS):
+            step(engine, tokens)
+            if dist.get_rank() == 1:
+                history.append(torch.ones(2**18))
+    findings = zero_ext.memory_stats(engine)["findings"]
+    recorded = [record["message"] for record in records() if record["type"] == "finding"]
+    assert [f"zero_ext: {finding}" for finding in findings] == warnings
+    assert recorded == findings and len(findings) == dist.get_rank()
+    assert all(finding.startswith("rank 1 grows 1.0 MiB a step: ") for finding in findings)
+
+
+def records():
+    return [json.loads(line) for line in Path(f"zero_ext_report/rank{dist.get_rank()}.jsonl").read_text().splitlines()]
+
+
+@on_ranks(1)
+def test_a_new_leak_is_found_after_harmless_growth_and_after_another_leak():
+    engine, losses, first, second = build(WATCH), [], [], []
+    with plugin_warnings() as warnings:
+        for number, tokens in enumerate(batches(170)):
+            losses.append(step(engine, tokens).detach())
+            first += [torch.ones(500)] * (number >= 60)
+            second += [torch.ones(50_000)] * (number >= 120)
+    assert [re.search(r"\.(\w+) \(list\)", warning)[1] for warning in warnings] == ["first", "second"]
+
+
+@on_ranks(1)
+def test_slow_scales_find_one_growing_tensor_and_growth_outside_tensors():
+    engine, tokens = build(WATCH), next(batches(1, 4, 4))
+    watch = engine._zero_ext_observer.watch
+    watch._inquiries[1] = inquiry.Inquiry(8, patient=True)  # the same logic as over 128 steps to a block
+    everything, blobs = torch.ones(0), []
+    with plugin_warnings() as warnings:
+        for _ in range(70):
+            everything = torch.cat([everything, torch.ones(2**15)])
+            step(engine, tokens)
+        for _ in range(130):
+            blobs.append(bytearray(2**19))
+            step(engine, tokens)
+    assert re.search(r"grows 128\.0 KiB a step: \S+\.everything \(Tensor\) holds 1 tensor\.", warnings[0]), warnings
+    assert re.search(r"grows 5\d\d\.\d KiB a step in live host memory outside tensors", warnings[1]), warnings
+
+
+@pytest.mark.parametrize("stage", [0, pytest.param(2, marks=pytest.mark.any_device), 3])
+@on_ranks(1)
+def test_no_false_alarm_in_500_clean_steps(stage):
+    engine = build(WATCH, stage)
+    with plugin_warnings() as warnings:
+        train(engine, 500)
+    assert warnings == []
+
+
+@on_ranks(1)
+def test_no_false_alarm_from_habits_that_look_like_growth():
+    """Lengths that keep rising, detached losses, a bounded buffer, and a second engine that is in use."""
+    teacher = build(WATCH)
+    train(teacher, 1)
+    engine, losses, recent = build(WATCH), [], collections.deque(maxlen=100)
+    with plugin_warnings() as warnings, collector_off():
+        for length in itertools.chain(range(8, 800, 8), range(8, 800, 8)):
+            tokens = next(batches(1, length, length))
+            with torch.no_grad():
+                target = teacher.module.embedding(tokens) * teacher(tokens)
+            losses.append(step(engine, tokens).detach())
+            recent.append(target)
+    assert warnings == []
+
+
+@on_ranks(2)
+def test_no_false_alarm_in_a_pipeline():
+    engine = build_pipeline(WATCH)
+    with plugin_warnings() as warnings:
+        train_pipeline(engine, 60)
+    assert warnings == []
+    assert [record["step"] for record in records() if record["type"] == "sample"] == list(range(1, 61))
+
+
+@on_ranks(1)
+def test_the_watch_holds_no_tensor():
+    engine, storages, history = build(WATCH), Storages(), []
+    local = storages.watch(torch.ones(1000))
+    with plugin_warnings() as warnings, collector_off():
+        for tokens in batches(STEPS):
+            history.append(storages.watch(torch.ones(1000)))
+            step(engine, tokens)
+        del history, local
+        assert storages.live_bytes() == 0
+    assert len(warnings) == 1
+
+
+class Touchy:
+    """A lazy proxy, such as some libraries keep among their globals."""
+
+    def __getattribute__(self, name):
+        raise AssertionError(f"the census read {name}")
+
+    __eq__ = __len__ = __repr__ = __iter__ = __getattribute__
+
+
+@on_ranks(1)
+def test_the_census_runs_no_user_code_and_takes_any_tensor():
+    engine, holder, history = build(WATCH), Touchy(), []
+    holder.odd = [torch.eye(3).to_sparse(), torch.ones(10**12, device="meta"), torch.nn.UninitializedParameter()]
+    holder.history = history
+    del history
+    with plugin_warnings() as warnings:
+        for tokens in batches(STEPS):
+            object.__getattribute__(holder, "history").append(tokens)
+            step(engine, tokens)
+    assert len(warnings) == 1 and ".holder.history (list)" in warnings[0], warnings
+
+
+@on_ranks(1)
+def test_a_census_is_bounded_and_still_finds_a_leak_beside_a_huge_container():
+    engine, history = build(WATCH), []
+    corpus = [[[]] for _ in range(200_000)] + [torch.ones(1) for _ in range(10)]
+    with plugin_warnings() as warnings, mock.patch("zero_ext.memory.watch.walk.MOST_OBJECTS", 60_000):
+        for tokens in batches(STEPS):
+            history.append(tokens)
+            step(engine, tokens)
+    assert ".history (list)" in warnings[0] and "reached its limit" in warnings[0], (warnings, len(corpus))
+
+
+@on_ranks(1)
+def test_training_goes_on_when_the_census_fails_or_warnings_are_errors():
+    engine = build(WATCH)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", zero_ext.ZeroExtWarning)
+        module_variable(engine)
+    assert len(zero_ext.memory_stats(engine)["findings"]) == 1
+    with plugin_warnings() as told, mock.patch.object(inquiry, "take_census", side_effect=MemoryError):
+        list_on_every_layer(engine)
+    assert len(told) == 1 and "failed and is now off (MemoryError())" in told[0]
+    assert engine.global_steps == 2 * STEPS == records()[-1]["step"]
+
+
+@pytest.mark.parametrize("trouble", ["full disk", "a file in the folder's place"])
+@on_ranks(1)
+def test_training_and_the_watch_go_on_when_the_file_cannot_be_written(trouble):
+    if trouble == "full disk":
+        os.mkdir("zero_ext_report")
+        os.symlink("/dev/full", "zero_ext_report/rank0.jsonl")
+    else:
+        Path("zero_ext_report").touch()
+    with plugin_warnings() as warnings:
+        module_variable(build(WATCH))
+    assert len(warnings) == 2 and "cannot write" in warnings[0] and "module_level" in warnings[1]
+
+
+@on_ranks(1)
+def test_the_file_resumes_after_a_write_was_cut_short():
+    from zero_ext.memory.report import read_runs
+
+    engine = build(WATCH)
+    train(engine, 3)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize("zero_ext_report/rank0.jsonl") + 20, limits[1]))
+    with plugin_warnings():
+        train(engine, 3)
+    resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    train(engine, 2)
+    (run,) = read_runs(Path("zero_ext_report"))
+    assert [number for number, _ in run.ranks[0].series["process_bytes"]] == [1, 2, 3, 7, 8]
+    assert run.notes == ["rank0.jsonl: skipped line 5, cut short or damaged."]
+
+
+@pytest.mark.any_device
+@on_ranks(1)
+def test_samples_keep_live_cached_and_process_memory_apart():
+    engine, tokens = build(WATCH, model=Model()), next(batches(1))
+    for _ in range(3):
+        step(engine, tokens)
+    gc.collect()
+    blocks = [torch.ones(2**14, device=device()) for _ in range(1024)]  # 64 MiB, in pieces that come from the heap
+    step(engine, tokens)
+    del blocks[:-1]
+    step(engine, tokens)
+    before, held, freed = [record for record in records() if record["type"] == "sample"][-3:]
+    place = "heap" if device().type == "cpu" else "device"
+    live, cached = f"{place}_live_bytes", f"{place}_cached_bytes"
+    assert held[live] - before[live] == pytest.approx(2**26, rel=0.05) == held[live] - freed[live]
+    assert freed[cached] - held[cached] == pytest.approx(2**26, rel=0.05)
+    assert freed["process_bytes"] == pytest.approx(held["process_bytes"], abs=2**23)
+    assert held["tensors_added"] - freed["tensors_added"] == pytest.approx(1023, abs=3)

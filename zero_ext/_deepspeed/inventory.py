@@ -1,0 +1,58 @@
+"""What an engine holds, and how to make it let go of the ZeRO-3 parameters that it has cached."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from zero_ext._deepspeed.lifetime import offload_of
+
+REQUIRED = ("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",)
+
+_STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
+
+
+def held_bytes(engine: Any) -> dict[str, Counter[str]]:
+    """For each kind of state, its bytes by device type. A storage counts once, under the first kind that has it."""
+    parameters = list(engine.module.parameters())
+    # The optimizers differ in everything but this: the names of their gradient buffers say what they are.
+    attributes = vars(engine.optimizer) if engine.optimizer is not None else {}
+    buffers = [value for name, value in attributes.items() if "grad" in name or "ipg" in name]
+    basic = attributes.get("optimizer", engine.optimizer)
+    masters = [group["params"] for group in getattr(basic, "param_groups", ())]
+    kinds = {
+        "parameters": [getattr(parameter, "ds_tensor", parameter) for parameter in parameters],
+        "gathered_parameters": [parameter for parameter in parameters if hasattr(parameter, "ds_tensor")],
+        "gradients": [[tensor.grad for tensor in _tensors([parameters, masters]) if tensor.is_leaf], buffers],
+        "optimizer_state": [getattr(basic, "state", {}), list(attributes.values())],
+    }
+    counted: set[tuple[torch.device, int]] = set()
+    held = {kind: Counter[str]() for kind in kinds}
+    for kind, values in kinds.items():
+        for tensor in _tensors(values):
+            storage = (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
+            if storage.nbytes() and (tensor.device, storage.data_ptr()) not in counted:
+                counted.add((tensor.device, storage.data_ptr()))
+                held[kind][tensor.device.type] += storage.nbytes()
+    return held
+
+
+def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif depth and isinstance(value, dict | list | tuple):
+            yield from _tensors(value.values() if isinstance(value, dict) else value, depth - 1)
+        elif depth and type(value).__name__.startswith("IPGBucket"):
+            yield from _tensors(vars(value).values(), depth - 1)
+
+
+def inside_stock_gather(engine: Any) -> bool:
+    return any(getattr(parameter, _STOCK_GATHER_DEPTH, 0) for parameter in engine.module.parameters())
+
+
+def release_cached_parameters(engine: Any) -> None:
+    """Local to the rank. The next forward or backward pass fetches what it needs again."""
+    if (offload := offload_of(engine)) is not None:
+        offload.partition_all_parameters()

@@ -1,0 +1,79 @@
+"""Tells an observer about one engine's optimizer steps, errors and end.
+
+The methods are replaced on the instance, so the class and all other engines stay as they are.
+"""
+
+import functools
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, Protocol
+
+# The one method that every engine calls once per optimizer step, on overflow too.
+# Plain engines call step() for each micro-batch, and pipelines never call it.
+_OPTIMIZER_STEP = "_take_model_step"
+_ENTRY_POINTS = ("forward", "backward", "step")
+_PIPELINE_ENTRY_POINTS = ("train_batch", "eval_batch")
+_OBSERVER = "_zero_ext_observer"
+
+REQUIRED = (f"deepspeed.runtime.engine:DeepSpeedEngine.{_OPTIMIZER_STEP}",)
+
+
+class Observer(Protocol):
+    """It must not keep the engine that it is handed."""
+
+    def used(self) -> None: ...
+
+    def stepped(self, engine: Any) -> None: ...
+
+    def failed(self, engine: Any, error: BaseException) -> None: ...
+
+    def destroyed(self, engine: Any) -> None: ...
+
+
+def observe(engine: Any, observer: Observer) -> None:
+    def optimizer_step(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        observer.stepped(engine)
+        return result
+
+    def entry_point(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        observer.used()
+        try:
+            return stock(*args, **kwargs)
+        except BaseException as error:
+            observer.failed(engine, error)
+            raise
+
+    def destroy(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Each replacement is a cycle through the engine, and a destroyed engine must need no collector.
+        for name in (*entry_points, _OPTIMIZER_STEP, "destroy"):
+            vars(engine).pop(name, None)
+        observer.destroyed(engine)
+        return stock(*args, **kwargs)
+
+    # Our own pipeline engine reports its errors itself, and a wrapper would hold its data for the whole step.
+    entry_points = [*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(engine, name))]
+    for name in entry_points:
+        _replace(engine, name, entry_point)
+    _replace(engine, _OPTIMIZER_STEP, optimizer_step)
+    _replace(engine, "destroy", destroy)
+    vars(engine)[_OBSERVER] = observer
+
+
+def observer_of(engine: Any) -> Any:
+    return vars(engine).get(_OBSERVER)
+
+
+def _is_stock(engine: Any, name: str) -> bool:
+    return getattr(getattr(type(engine), name, None), "__module__", "").startswith("deepspeed.")
+
+
+def _replace(engine: Any, name: str, replacement: Callable[..., Any]) -> None:
+    own = vars(engine).get(name)
+
+    @functools.wraps(getattr(type(engine), name))
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Looked up at each call, so that a library that patches the class later is still heard.
+        return replacement(self, own or MethodType(getattr(type(self), name), self), *args, **kwargs)
+
+    vars(engine)[name] = MethodType(method, engine)

@@ -1,0 +1,142 @@
+"""Joins the cache policy, the watch, the monitor and the out-of-memory report to one engine."""
+
+import gc
+import logging
+import weakref
+from collections.abc import Collection
+from typing import Any
+
+from deepspeed import DeepSpeedEngine
+
+from zero_ext import holdings
+from zero_ext._deepspeed import compat, inventory, lifetime, steps
+from zero_ext.config import CacheSettings, Settings
+from zero_ext.errors import ZeroExtError, warn
+from zero_ext.memory import allocators, cache, oom
+from zero_ext.memory.monitor import MonitorFeed
+from zero_ext.memory.watch import Watch, watch_for
+
+_logger = logging.getLogger("zero_ext")
+_engines: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+class StepHook:
+    def __init__(self, policy: cache.CachePolicy, watch: Watch | None = None, feed: MonitorFeed | None = None) -> None:
+        self.policy = policy
+        self.watch = watch
+        self._feed = feed
+        self._watched_as = watch.engines_seen if watch else 0
+        self.clears = 0
+        self.released_bytes = 0
+
+    def used(self) -> None:
+        if self.watch:
+            self.watch.idle_engines.used(self._watched_as)
+
+    def stepped(self, engine: Any) -> None:
+        lifetime.forget_unfinished_forwards(engine)
+        if self.watch:
+            self.used()
+            self.watch.advance(engine.global_steps)
+        if due := self.policy.after_step(engine.global_steps):
+            self.clear(due.reason, due.caches)
+        if self.watch or self._feed:
+            figures = allocators.figures(allocators.present())
+            if self._feed:
+                self._feed.after_step(engine, {**figures, "cache_clears": self.clears})
+            if self.watch:
+                self.watch.sample(figures)
+
+    def failed(self, engine: Any, error: BaseException) -> None:
+        _report_out_of_memory(error)
+        lifetime.forget_unfinished_forwards(engine)
+
+    def destroyed(self, engine: Any) -> None:
+        lifetime.forget_unfinished_forwards(engine)
+        lifetime.forget_model(engine)
+
+    def clear(self, reason: str, caches: Collection[str]) -> None:
+        released = sum(_clear(allocator) for allocator in allocators.present() if allocator.name in caches)
+        self.clears += 1
+        self.released_bytes += released
+        if self.watch:
+            self.watch.record("clear", reason=reason, released_bytes=released)
+
+
+def _clear(allocator: allocators.Allocator) -> int:
+    """The bytes given back. The heap's cached bytes are an estimate, so there the kernel's count is used."""
+
+    def held() -> int:
+        return allocators.resident_bytes() if allocator.name == "heap" else allocator.usage().cached
+
+    before = held()
+    allocator.clear()
+    return max(before - held(), 0)
+
+
+def attach(engine: Any, settings: Settings) -> list[str]:
+    """Collective. Returns this part's items for the start-up line."""
+    compat.require("step hook", (*steps.REQUIRED, *lifetime.REQUIRED, *inventory.REQUIRED), '"enabled": false')
+    items = cache.describe(settings.cache) + ["watch"] * settings.watch.enabled
+    hook = StepHook(
+        cache.CachePolicy(settings.cache, allocators.present()),
+        watch_for(engine, settings.watch) if settings.watch.enabled else None,
+        MonitorFeed() if items and engine.monitor.enabled else None,
+    )
+    steps.observe(engine, hook)
+    lifetime.make_collectable(engine)
+    _engines.add(engine)
+    holdings.observe_errors(_report_out_of_memory)
+    return items
+
+
+def memory_stats(engine: Any) -> dict[str, Any]:
+    """This rank's figures, in a plain dict. It involves no other rank and does not wait for the device."""
+    hook = _hook_of(engine, "memory_stats")
+    return {
+        "steps": engine.global_steps,
+        "cache_clears": hook.clears,
+        "cache_released_bytes": hook.released_bytes,
+        "backing_off": hook.policy.vote is not None and hook.policy.vote.backing_off,
+        "gc_collections": hook.policy.collections,
+        "allocator_retries": sum(allocator.retries() for allocator in allocators.present()),
+        **{f"{kind}_bytes": sizes.total() for kind, sizes in inventory.held_bytes(engine).items()},
+        **allocators.figures(allocators.present()),
+        "findings": list(hook.watch.findings) if hook.watch else [],
+    }
+
+
+def release_memory(engine: Any) -> None:
+    """Drop cached ZeRO-3 parameters, collect garbage and empty every allocator's cache.
+
+    Call it on all ranks: under ZeRO-3, a rank that alone has dropped a parameter would wait for ever to fetch it.
+    """
+    hook = _hook_of(engine, "release_memory")
+    if holdings.describe().get("open gathers") or inventory.inside_stock_gather(engine):
+        warn("release_memory was called inside GatheredParameters, so it leaves the ZeRO-3 parameters gathered.")
+    else:
+        inventory.release_cached_parameters(engine)
+    gc.collect()
+    hook.clear("release_memory", allocators.NAMES)
+
+
+def _hook_of(engine: Any, caller: str) -> StepHook:
+    if not isinstance(engine, DeepSpeedEngine):
+        raise ZeroExtError(
+            f"{caller} takes the engine, not a {type(engine).__name__}. That is the first result of initialize(), "
+            "the model that Accelerate's prepare() returns, or a Trainer's model_wrapped."
+        )
+    # A stock engine has no hook, and gets one that counts nothing.
+    return steps.observer_of(engine) or StepHook(cache.CachePolicy(CacheSettings(policy="off"), ()))
+
+
+def _report_out_of_memory(error: BaseException) -> None:
+    try:
+        if oom.is_new_out_of_memory(error):
+            engines = list(_engines)
+            report = oom.describe(engines)
+            _logger.error("zero_ext: %s", report)
+            for watch in {steps.observer_of(engine).watch for engine in engines} - {None}:
+                watch.record("out_of_memory", message=report)
+    except Exception as trouble:  # the user's error must come through as it is
+        _logger.error("zero_ext: cannot list what is held: %r", trouble)

@@ -1,0 +1,28 @@
+"""Sends the worst rank's figures to DeepSpeed's monitor, which writes on rank 0 only."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from zero_ext.errors import warn
+from zero_ext.memory.allocators import FIGURE_NAMES
+from zero_ext.memory.ballot import Ballot
+
+
+class MonitorFeed:
+    def __init__(self) -> None:
+        self._ballot = Ballot((*FIGURE_NAMES, "cache_clears"))
+        self._samples = 0
+        self._failed = False
+
+    def after_step(self, engine: Any, figures: Mapping[str, int]) -> None:
+        """Write the previous step's figures, which the ranks have compared meanwhile, and post this step's."""
+        if self._ballot.posted:
+            events = [(f"Memory/{name}", value, self._samples) for name, value in self._ballot.read().items()]
+            try:
+                engine.monitor.write_events(events)
+            except OSError as error:
+                if not self._failed:
+                    self._failed = True
+                    warn(f"the monitor did not take the memory figures ({error}). Training goes on.")
+        self._ballot.post(figures)
+        self._samples = engine.global_samples
