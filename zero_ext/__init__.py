@@ -13,12 +13,26 @@ if TYPE_CHECKING:
     from zero_ext.errors import ConfigError, ZeroExtError, ZeroExtWarning
     from zero_ext.gather import GatheredParameters, iter_gathered
     from zero_ext.memory import memory_stats, release_memory
+    from zero_ext.pipe import (
+        PipelineEngine,
+        PipelineModule,
+        PipelineOutOfMemoryError,
+        PipelineStepError,
+        SplitFetch,
+        WholeBatch,
+    )
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
     "GatheredParameters",
+    "PipelineEngine",
+    "PipelineModule",
+    "PipelineOutOfMemoryError",
+    "PipelineStepError",
+    "SplitFetch",
+    "WholeBatch",
     "ZeroExtError",
     "ZeroExtWarning",
     "initialize",
@@ -34,6 +48,15 @@ _HOMES = {
     "errors": ("ConfigError", "ZeroExtError", "ZeroExtWarning"),
     "gather": ("GatheredParameters", "iter_gathered"),
     "memory": ("memory_stats", "release_memory"),
+    "pipe": (
+        "DualPipeVEngine",
+        "PipelineEngine",
+        "PipelineModule",
+        "PipelineOutOfMemoryError",
+        "PipelineStepError",
+        "SplitFetch",
+        "WholeBatch",
+    ),
 }
 
 

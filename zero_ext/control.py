@@ -18,7 +18,7 @@ from zero_ext.errors import warn
 
 @dataclass(frozen=True)
 class Channel:
-    """A process group over all ranks, and the device on which its tensors must live."""
+    """A process group, and the device on which its tensors must live."""
 
     group: Any
     device: torch.device
@@ -26,6 +26,12 @@ class Channel:
     @property
     def on_host(self) -> bool:
         return self.device.type == "cpu"
+
+    def split(self, rank_lists: list[list[int]]) -> "Channel":
+        """This rank's share of the channel, cut into groups. Collective over all ranks."""
+        backend = "gloo" if self.on_host else None
+        group, _ = dist.new_subgroups_by_enumeration(rank_lists, timeout=job_timeout(), backend=backend)
+        return Channel(group, self.device)
 
 
 _channels: "weakref.WeakKeyDictionary[Any, dict[str, Channel]]" = weakref.WeakKeyDictionary()

@@ -1,7 +1,9 @@
 """Switches the three parts on, for the process and for each engine."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
@@ -9,10 +11,14 @@ import torch.distributed as dist
 
 import zero_ext
 from zero_ext import control, gather, memory
-from zero_ext._deepspeed import compat
+from zero_ext._deepspeed import compat, pipe_engine, pipe_sharding
+from zero_ext._deepspeed.sharding_context import after_first_sharding, sharding_ranks
 from zero_ext.activation.agreement import Agreement
 from zero_ext.activation.rebinding import rebind
 from zero_ext.config import Settings
+from zero_ext.errors import warn
+from zero_ext.pipe import builder
+from zero_ext.pipe.engine import PipelineEngine
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
 _engine_numbers = itertools.count()
@@ -32,6 +38,7 @@ def switch_on(settings: Settings) -> None:
 
 def switch_off() -> None:
     _use_gather(_STOCK_GATHER)
+    pipe_sharding.restore_module()
     _announced.clear()
 
 
@@ -41,8 +48,15 @@ def _use_gather(wanted: type) -> None:
 
 
 def begin_sharding(context: Any, settings: Settings) -> None:
-    """``context`` is a ``zero.Init`` that has just been made."""
+    """``context`` is a ``zero.Init`` that has just been made. Gathers may follow it long before any engine does."""
     switch_on(settings)
+    if not settings.enabled:
+        return
+    if settings.pipeline.enabled:
+        pipe_sharding.shard_stages_separately()
+    if context.enabled and (ranks := tuple(sharding_ranks(context))) not in _sharded_groups:
+        _sharded_groups.add(ranks)
+        after_first_sharding(context, functools.partial(Agreement(f"sharding{hash(ranks)}", settings).verify, ranks))
 
 
 def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
@@ -53,12 +67,18 @@ def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, An
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
     agreement = Agreement(f"engine{next(_engine_numbers)}", settings)
-    result = stock_initialize()
+    factory = functools.partial(builder.build_engine, settings.pipeline, agreement.verify)
+    with pipe_engine.engines_built_by(factory) if settings.pipeline.enabled else nullcontext():
+        result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     agreement.verify(range(dist.get_world_size()))
 
     engine = result[0]
     active = ["gather"] if settings.gather.enabled else []
+    if isinstance(engine, PipelineEngine):
+        active.append(f"pipeline ({engine.schedule_name}{', overlap' * settings.pipeline.overlap})")
+    elif settings.pipeline.schedule and not isinstance(engine.module, deepspeed.PipelineModule):
+        warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     active += memory.attach(engine, settings)
     if settings.timeout is not None:
         control.set_job_timeout(settings.timeout)

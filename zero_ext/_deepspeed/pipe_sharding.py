@@ -1,0 +1,99 @@
+"""ZeRO-3 inside a pipeline, where a stage is sharded over its replicas and not over all ranks."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.pipe.module import PipelineModule
+from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator
+
+from zero_ext._deepspeed.overrides import overridden
+from zero_ext.control import accelerator_device
+from zero_ext.errors import ZeroExtError
+
+_stock_methods: dict[str, Any] = {}
+
+
+def shard_stages_separately() -> None:
+    """Let a pipeline module be built under ``zero.Init``, whose group would span stages with different layers."""
+    if not _stock_methods:
+        for method in (_build, _count_layer_params, _synchronize_tied_weights):
+            stock = _stock_methods[method.__name__] = getattr(PipelineModule, method.__name__)
+            setattr(PipelineModule, method.__name__, functools.partialmethod(method, stock))
+
+
+def restore_module() -> None:
+    while _stock_methods:
+        setattr(PipelineModule, *_stock_methods.popitem())
+
+
+@contextmanager
+def _in_place_of_open_context(replacement: Any) -> Iterator[None]:
+    partition_parameters.shutdown_init_context()
+    if replacement:
+        replacement.patch_init_and_builtins()
+    try:
+        yield
+    finally:
+        if replacement:
+            replacement.unpatch_init_and_builtins()
+        partition_parameters.restore_init_context()
+
+
+def _build(module: Any, stock: Callable[[Any], None]) -> None:
+    if not partition_parameters.top_level_context:
+        return stock(module)
+    context, group = copy.copy(partition_parameters.top_level_context), module.mpu().get_data_parallel_group()
+    vars(context).pop("_zero_init_param", None)  # activation's hook belongs to the original
+    context.ds_process_group = group
+    context.rank = context.rank_in_group = group.rank()
+    context.dp_world_size = context.num_ranks_in_param_group = group.size()
+    with _in_place_of_open_context(context):
+        stock(module)
+
+
+def _count_layer_params(module: Any, stock: Callable[[Any], list[int]]) -> list[int]:
+    """A sharded parameter has no elements, so layers are counted unsharded, one at a time."""
+    with _in_place_of_open_context(None):
+        return stock(module)
+
+
+def _synchronize_tied_weights(module: Any, stock: Callable[[Any], None] | None = None) -> None:
+    pairs = module.get_tied_weights_and_groups()
+    if stock and not any(hasattr(weight, "ds_id") for weight, _ in pairs):
+        return stock(module)
+    for weight, group in pairs:
+        weight.partition()
+        shard = weight.ds_tensor.to(accelerator_device())
+        dist.broadcast(shard, dist.get_global_rank(group, 0), group)
+        weight.ds_tensor.copy_(shard)
+
+
+synchronize_tied_shards = _synchronize_tied_weights
+
+
+def sharded_beyond_stage(module: Any) -> bool:
+    replicas = module.mpu().dp_group
+    groups = {parameter.ds_process_group for parameter in module.parameters() if hasattr(parameter, "ds_id")}
+    return any(dist.get_process_group_ranks(group or dist.group.WORLD) != replicas for group in groups)
+
+
+def checks_within_stage(group: Any) -> Any:
+    """The coordinator compares its trace with that of rank 0, which runs another stage."""
+    check = functools.partial(_require_same, group)
+    return overridden(partitioned_param_coordinator, assert_ints_same_as_other_ranks=check)
+
+
+def _require_same(group: Any, numbers: list[int]) -> None:
+    digest = hash(tuple(numbers)) >> 1
+    extremes = torch.tensor([digest, -digest], device=accelerator_device())
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if extremes.sum().item():
+        raise ZeroExtError(
+            f"The replicas of rank {dist.get_rank()}'s stage ran different submodules. ZeRO-3 needs the same order "
+            "on all; mark a module that branches on its data with deepspeed.utils.set_z3_leaf_modules."
+        )

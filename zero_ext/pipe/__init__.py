@@ -1,0 +1,40 @@
+"""The pipeline engine: one executor over schedules held as data.
+
+Names load on first use, so that schedules, plans and the simulator can be imported without torch.
+A name that is not defined here is ``deepspeed.pipe``'s, such as ``LayerSpec``.
+"""
+
+import importlib
+import importlib.util
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zero_ext.pipe.data import SplitFetch, WholeBatch
+    from zero_ext.pipe.engine import PipelineEngine
+    from zero_ext.pipe.failure import PipelineOutOfMemoryError, PipelineStepError
+    from zero_ext.pipe.module import PipelineModule
+
+__all__ = [
+    "PipelineEngine",
+    "PipelineModule",
+    "PipelineOutOfMemoryError",
+    "PipelineStepError",
+    "SplitFetch",
+    "WholeBatch",
+]
+
+_HOMES = {
+    "DualPipeVEngine": "engine",
+    "PipelineEngine": "engine",
+    "PipelineModule": "module",
+    "PipelineOutOfMemoryError": "failure",
+    "PipelineStepError": "failure",
+    "SplitFetch": "data",
+    "WholeBatch": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not name.isidentifier() or importlib.util.find_spec(f"{__name__}.{name}"):
+        raise AttributeError(name)
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}" if name in _HOMES else "deepspeed.pipe"), name)

@@ -1,0 +1,45 @@
+"""Builds the right engine for a pipeline module, or refuses on every rank."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zero_ext._deepspeed import pipe_engine
+from zero_ext.config import PipelineSettings
+from zero_ext.control import accelerator_device
+from zero_ext.errors import ConfigError, warn
+from zero_ext.pipe import support
+from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine
+from zero_ext.pipe.module import placement_of
+
+
+def build_engine(settings: PipelineSettings, verify: Callable[[list[int]], None], **arguments: Any) -> Any:
+    """``arguments`` are those of DeepSpeed's constructor. ``verify`` checks that some ranks run this plugin."""
+    module, config, parsed = arguments["model"], arguments["config"], arguments["config_class"]
+    verify(pipe_engine.meet_as_stock_would(module))
+    v_shaped = placement_of(module).v_shaped
+    if feature := support.left_to_stock(module, config, int(parsed.zero_optimization_stage), settings):
+        warn(
+            f"the pipeline runs on DeepSpeed's own executor, because zero_ext's does not handle {feature}. "
+            "It takes iterators only, and has stock's memory use and results."
+        )
+        return (pipe_engine.StockDualPipeVEngine if v_shaped else pipe_engine.PipelineEngine)(**arguments)
+
+    expert_sizes, uneven = pipe_engine.survey_experts(module)
+    support.check_setup(module, config, parsed, support.schedule_for(module, settings), bool(expert_sizes), uneven)
+    _refuse_together(module, support.check_layers(module))
+    if uneven:
+        pipe_engine.create_expert_groups(module, expert_sizes, parsed)
+    engine = (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, **arguments)
+    verify(list(range(dist.get_world_size())))
+    engine.connect(has_experts=any(size > 1 for size in expert_sizes))
+    return engine
+
+
+def _refuse_together(module: Any, problem: str | None) -> None:
+    culprit = torch.tensor(dist.get_rank() if problem else -1, device=accelerator_device())
+    dist.all_reduce(culprit, dist.ReduceOp.MAX, module.mpu().get_model_parallel_group())
+    if (rank := int(culprit.item())) >= 0:
+        raise ConfigError(problem or f"Rank {rank} refuses its layers, and its error says why.")

@@ -1,0 +1,102 @@
+"""Turns what one stage hands to another into a header and flat bytes, and back."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from zero_ext.pipe.boundary import BoundaryError
+
+MAX_HEADER_BYTES = 65_000
+_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+class Bundle(NamedTuple):
+    """A stage's output or its inputs' gradients, cut off from any graph. A gradient may be None."""
+
+    description: Any
+    tensors: list[Any]
+    needs_gradient: list[bool]
+
+
+class Parcel(NamedTuple):
+    header: bytes
+    buffers: list[torch.Tensor]
+
+
+def encode(value: Any) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return _NAMES[dtype]
+
+
+def dtype_named(name: str) -> torch.dtype:
+    return _DTYPES[name]
+
+
+def pack(bundle: Bundle, device: torch.device, slices: Any, owner: str) -> Parcel:
+    """With a group of ``slices``, which all hold the same first tensor, each sends only its share of that."""
+    layouts: list[Any] = []
+    buffers = []
+    for tensor in bundle.tensors:
+        if tensor is None:
+            layouts.append(None)
+            continue
+        shared = slices is not None and not layouts and tensor.is_floating_point() and tensor.numel() > 0
+        layouts.append([name_of(tensor.dtype), list(tensor.shape), tensor.is_cpu, shared])
+        flat = _flat(tensor.to(device))
+        if flat.numel():
+            buffers.append((_share_of(flat, slices) if shared else flat).view(torch.uint8))
+    header = encode([bundle.description, layouts, bundle.needs_gradient])
+    if len(header) + 16 * len(buffers) > MAX_HEADER_BYTES:
+        raise BoundaryError(
+            f"{owner}: the keys, strings, scalars and shapes of the output take {len(header)} bytes, "
+            f"and the limit is about {MAX_HEADER_BYTES}. Pass bulky data as tensors."
+        )
+    return Parcel(header, buffers)
+
+
+def unpack(parcel: Parcel, device: torch.device, slices: Any) -> Bundle:
+    description, layouts, needs_gradient = json.loads(parcel.header)
+    buffers = iter(parcel.buffers)
+    tensors: list[Any] = []
+    for layout in layouts:
+        if layout is None:
+            tensors.append(None)
+            continue
+        name, shape, on_host, shared = layout
+        home = torch.device("cpu") if on_host else device
+        if not math.prod(shape):
+            tensors.append(torch.empty(shape, dtype=dtype_named(name), device=home))
+            continue
+        buffer = _joined(next(buffers).to(device), slices) if shared else next(buffers)
+        # Not a view of the buffer: autograd forbids in-place work on some views.
+        storage = buffer.to(home).untyped_storage()
+        tensors.append(torch.empty(0, dtype=dtype_named(name), device=home).set_(storage, 0, shape))
+    return Bundle(description, tensors, needs_gradient)
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    # A tensor of one element counts as contiguous whatever its stride.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,))
+
+
+def _share_of(flat: torch.Tensor, slices: Any) -> torch.Tensor:
+    size = -(-flat.numel() // slices.size())
+    share = flat.new_zeros(size)
+    mine = flat[slices.rank() * size :][:size]
+    share[: mine.numel()] = mine
+    return share
+
+
+def _joined(share: torch.Tensor, slices: Any) -> torch.Tensor:
+    whole = share.new_empty(share.numel() * slices.size())
+    dist.all_gather(list(whole.chunk(slices.size())), share, group=slices)
+    return whole
