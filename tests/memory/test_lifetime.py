@@ -25,6 +25,7 @@ from tests.memory.engines import (
 )
 
 STAGES = [0, 1, 2, 3]
+FP16 = {"fp16": {"enabled": True, "loss_scale": 128}}
 BF16 = {"bf16": {"enabled": True}}
 BF16_OPTIMIZER = {"bf16": {"enabled": True, "immediate_grad_update": True}, "data_types": {"grad_accum_dtype": "fp32"}}
 
@@ -61,9 +62,11 @@ def test_a_dropped_engine_is_freed_at_the_next_collection(stage):
     assert_freed_at_next_collection(trained)
 
 
-@pytest.mark.parametrize(("stage", "keys"), [(0, BF16), (1, BF16_OPTIMIZER), (2, BF16), (3, BF16)])
+@pytest.mark.parametrize(
+    ("stage", "keys"), [(0, BF16), (1, BF16_OPTIMIZER), (2, BF16), (3, BF16), (0, FP16), (1, FP16)]
+)
 @on_ranks(1)
-def test_a_dropped_engine_is_freed_in_bf16_with_the_watch_on(stage, keys):
+def test_a_dropped_engine_is_freed_in_half_precision_with_the_watch_on(stage, keys):
     def trained():
         engine = build({"watch": True}, stage, **keys)
         train(engine, 3)
@@ -153,6 +156,7 @@ def test_training_equals_stock_across_collections_and_releases(stage):
 
 @on_ranks(1)
 def test_a_model_that_is_kept_keeps_its_engine():
+    torch.manual_seed(0)
     model = Model()
     alive = weakref.ref(build({}, 3, model))
     gc.collect()
@@ -199,8 +203,9 @@ def test_release_memory_drops_the_parameters_that_evaluation_left(section):
     engine = build(section, 3)
     train(engine, 3)
     tokens = next(batches(1))
+    engine.eval()
     with torch.no_grad():
-        before = engine.eval()(tokens)
+        before = engine(tokens)
     cached = Storages(engine.module.parameters())
     assert cached.live_bytes() == zero_ext.memory_stats(engine)["gathered_parameters_bytes"] > 10_000
 
@@ -208,18 +213,22 @@ def test_release_memory_drops_the_parameters_that_evaluation_left(section):
 
     assert gathered_elements(engine) == cached.settled_bytes() == 0
     assert clears(engine) == (section is not None)
-    assert step(engine.train(), tokens).item() == pytest.approx(before.item())
+    engine.train()
+    assert step(engine, tokens).item() == pytest.approx(before.item())
 
 
+@pytest.mark.parametrize("own_gather", [True, False])
 @on_ranks(2)
-def test_release_memory_leaves_an_open_gather_alone():
-    engine = build({}, 3)
+def test_release_memory_leaves_an_open_gather_alone(own_gather):
+    if not own_gather and deepspeed.__version__.startswith("0.18"):
+        pytest.skip("before 0.19, a stock block leaves no mark on its parameters")
+    engine = build({"gather": own_gather}, 3)
     weight = engine.module.head.weight
-    with plugin_warnings() as warnings, zero_ext.GatheredParameters(weight, modifier_rank=0):
+    with plugin_warnings() as warnings, deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
         weight.data.fill_(7)
         zero_ext.release_memory(engine)
         assert weight.numel() == weight.ds_numel
-    assert len(warnings) == 1 and "inside GatheredParameters" in warnings[0]
+    assert ["drops no parameter" in warning for warning in warnings] == [True] * (not own_gather)
     with zero_ext.GatheredParameters(weight):
         assert (weight == 7).all()
 

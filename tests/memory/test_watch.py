@@ -225,7 +225,7 @@ def test_a_new_leak_is_found_after_harmless_growth_and_after_another_leak():
             losses.append(step(engine, tokens).detach())
             first += [torch.ones(500)] * (number >= 60)
             second += [torch.ones(50_000)] * (number >= 120)
-    assert [re.search(r"\.(\w+) \(list\)", warning)[1] for warning in warnings] == ["first", "second"]
+    assert [re.search(r"\.(\w+) \(list\)", warning)[1] for warning in warnings] == ["first", "second"], warnings
 
 
 @on_ranks(1)
@@ -268,6 +268,18 @@ def test_no_false_alarm_from_habits_that_look_like_growth():
             losses.append(step(engine, tokens).detach())
             recent.append(target)
     assert warnings == []
+
+
+@on_ranks(1)
+def test_no_false_alarm_from_data_that_is_loaded_once_during_an_inquiry():
+    engine, losses = build(WATCH), []
+    with plugin_warnings() as warnings:
+        for number, tokens in enumerate(batches(80)):
+            losses.append(step(engine, tokens).detach())
+            if number == 27:
+                held_out = list(batches(40))
+                engine.module.examples = list(batches(40))
+    assert warnings == [] and len(held_out) == 40
 
 
 @on_ranks(2)

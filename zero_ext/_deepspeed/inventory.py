@@ -41,7 +41,8 @@ def held_bytes(engine: Any) -> dict[str, Counter[str]]:
 def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
-            yield value
+            if not value.is_meta:
+                yield value
         elif depth and isinstance(value, dict | list | tuple):
             yield from _tensors(value.values() if isinstance(value, dict) else value, depth - 1)
         elif depth and type(value).__name__.startswith("IPGBucket"):
@@ -49,6 +50,7 @@ def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
 
 
 def inside_stock_gather(engine: Any) -> bool:
+    """Our own blocks keep their parameters through a release. Stock's would lose them, and any write to them."""
     return any(getattr(parameter, _STOCK_GATHER_DEPTH, 0) for parameter in engine.module.parameters())
 
 

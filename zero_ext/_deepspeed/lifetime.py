@@ -1,8 +1,8 @@
 """Lets the garbage collector free an engine that nothing uses any more.
 
 Stock DeepSpeed holds a ZeRO engine from places that the collector cannot see into or never frees:
-gradient hooks inside torch's C++ core, and a few process-wide tables. Nothing here makes an engine
-die sooner than its model: while one parameter lives, its hooks live and run as before.
+gradient hooks and old graphs inside torch's C++ core, and a few process-wide tables.
+Nothing here makes an engine die sooner than its model: while a parameter lives, so do its hooks.
 """
 
 import functools
@@ -13,8 +13,10 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
+import torch
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import debug
+from torch.utils._pytree import tree_map_only
 
 REQUIRED = ("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK", "deepspeed.utils.debug:param_names")
 
@@ -26,6 +28,7 @@ def make_collectable(engine: Any) -> None:
     if _ends_with_a_collective(engine):
         return
     _expose_gradient_hooks(engine)
+    _cut_construction_graphs(engine)
     stack = parameter_offload.FWD_MODULE_STACK
     stack[:] = [_WeakRoot(entry) if entry is engine.module else entry for entry in stack]
     if isinstance(debug.param_names, dict):  # before 0.19, these names for debug messages pin the model
@@ -46,6 +49,14 @@ def forget_unfinished_forwards(engine: Any) -> None:
         if not any(isinstance(entry, _WeakRoot) and entry.module() is engine.module for entry in stack):
             submodules.remove(id(engine.module))  # the stack still holds the model itself, and needs it
         stack[:] = [entry for entry in stack if id(entry) not in submodules]
+
+
+def forget_finished_graphs(engine: Any) -> None:
+    """Call after an optimizer step. A stock pipeline keeps its last outputs, whose graphs lead back to the engine."""
+    if buffers := vars(engine).get("pipe_buffers"):
+        buffers["outputs"][:] = _detached(buffers["outputs"])
+        if "loss" in vars(engine):
+            engine.loss = _detached(engine.loss)
 
 
 def forget_model(engine: Any) -> None:
@@ -81,6 +92,20 @@ def _expose_gradient_hooks(engine: Any) -> None:
             owned[key] = hooks[key]
             hooks[key] = _call_weakly(owned[key])
             handles[key].extra_dict_ref += (weakref.ref(owned),)  # so that handle.remove() drops both
+
+
+def _cut_construction_graphs(engine: Any) -> None:
+    """Some flat buffers and views of the weights were made with autograd on. Their graphs hold the parameters."""
+    for name in ("bf16_groups_flat", "bf16_partitioned_groups"):
+        if groups := getattr(engine.optimizer, name, None):
+            groups[:] = _detached(groups)
+    for parameter in engine.module.parameters():
+        if (mapping := vars(parameter).get("_hp_mapping")) is not None:
+            mapping.lp_fragment = mapping.lp_fragment.detach()
+
+
+def _detached(tree: Any) -> Any:
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, tree)
 
 
 def _call_weakly(hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -35,6 +35,7 @@ class StepHook:
 
     def stepped(self, engine: Any) -> None:
         lifetime.forget_unfinished_forwards(engine)
+        lifetime.forget_finished_graphs(engine)
         if self.watch:
             self.used()
             self.watch.advance(engine.global_steps)
@@ -112,8 +113,8 @@ def release_memory(engine: Any) -> None:
     Call it on all ranks: under ZeRO-3, a rank that alone has dropped a parameter would wait for ever to fetch it.
     """
     hook = _hook_of(engine, "release_memory")
-    if holdings.describe().get("open gathers") or inventory.inside_stock_gather(engine):
-        warn("release_memory was called inside GatheredParameters, so it leaves the ZeRO-3 parameters gathered.")
+    if inventory.inside_stock_gather(engine):
+        warn("release_memory was called inside DeepSpeed's own GatheredParameters, so it drops no parameter.")
     else:
         inventory.release_cached_parameters(engine)
     gc.collect()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zero_ext.memory.watch import roots
-from zero_ext.memory.watch.paths import Link, Path, Speller
+from zero_ext.memory.watch.paths import Link, Path, Role, Speller
 from zero_ext.memory.watch.walk import Walk
 
 MOST_TENSORS = 200_000
@@ -19,14 +19,6 @@ NODE_BYTES = 600
 
 _FEW_STRAYS = 8
 _SMALL_STRAY_BYTES = 2**20
-
-
-class Cycle:
-    """Marks a path that starts in garbage which only the collector can free."""
-
-
-class Unseen:
-    """Marks a path whose start is out of the census's sight."""
 
 
 class Entry(NamedTuple):
@@ -56,9 +48,9 @@ def tensor_count() -> int:
 def take_census(go_far: bool = False) -> Census:
     """The walk covers the user's code, and goes on through the libraries if that leaves tensors unexplained."""
     tensor_types = set(_subclasses(torch.Tensor))
+    walk, far_roots = _walk_users_code(tensor_types)
     objects = gc.get_objects()
     tensors = list(compress(objects, map(tensor_types.__contains__, map(type, objects))))
-    walk, far_roots = _walk_users_code(tensor_types)
     with torch._C.DisableTorchFunction():
         strays = walk.unseen(tensors)
         go_far |= len(strays) >= _FEW_STRAYS or sum(_storage(one)[1] for one in strays) >= _SMALL_STRAY_BYTES
@@ -83,7 +75,7 @@ def holder_of(thing_id: int, kind: type) -> Path | None:
 
 def _subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in type.__subclasses__(cls):
+    for subclass in cls.__subclasses__():
         yield from _subclasses(subclass)
 
 
@@ -118,13 +110,13 @@ def _stray_paths(strays: list[Any], garbage: list[Any]) -> Iterator[tuple[Any, P
             chain[id(thing)] = thing
             thing = referrer.get(id(thing))
         if thing is None:
-            start = Link("native code or another thread", Unseen)
+            start = Link("native code or another thread", "", Role.UNSEEN)
         else:
             loop = list(chain.values())[list(chain).index(id(thing)) if id(thing) in chain else 0 :]
             kinds = {type(member) for member in loop}
             names = sorted(kind.__name__ for kind in ({k for k in kinds if k.__module__ != "builtins"} or kinds))
-            start = Link(f"reference cycles through {', '.join(names[:3])}", Cycle)
-        yield tensor, (start, Link(f"[{id(tensor):#x}]", type(tensor)))
+            start = Link(f"reference cycles through {', '.join(names[:3])}", "", Role.CYCLE)
+        yield tensor, (start, Link(f"[{id(tensor):#x}]", type(tensor).__name__))
 
 
 def _measure(paths: list[tuple[Any, Path]]) -> Iterator[tuple[tuple[int, ...], Entry]]:

@@ -2,13 +2,9 @@
 
 from typing import NamedTuple
 
-from deepspeed import DeepSpeedEngine
-
 from zero_ext.config import format_bytes
 from zero_ext.memory.watch.blame import Holder
-from zero_ext.memory.watch.census import Cycle, Unseen
-from zero_ext.memory.watch.paths import Path
-from zero_ext.memory.watch.roots import Root
+from zero_ext.memory.watch.paths import Path, Role
 
 _LONGEST_PATH = 160
 _ENGINE_ADVICE = "An engine is freed once nothing refers to it, its model, its optimizer or a loss from it."
@@ -22,16 +18,16 @@ class Finding(NamedTuple):
 
 
 def of_holder(holder: Holder, rate: float) -> Finding:
-    name, kind, count = _spelled(holder.path), holder.path[-1].kind, len(holder.entries)
+    name, last, count = _spelled(holder.path), holder.path[-1], len(holder.entries)
     graphs = any(entry.has_graph for entry in holder.entries)
     what = f"{count} tensors{' with their graphs' * graphs}" if count > 1 else f"1 tensor{' with its graph' * graphs}"
-    if kind is Cycle:
+    if last.role is Role.CYCLE:
         text = f'{name} hold {what} until the garbage collector runs. Break the cycles, or set "gc_every".'
-    elif kind is Unseen:
+    elif last.role is Role.UNSEEN:
         text = f"{name} holds {what}."
     else:
         example = f", such as {_spelled(holder.example.path)}" if holder.example.path != holder.path else ""
-        text = f"{name}{'' if kind is Root else f' ({kind.__name__})'} holds {what}{example}.{_advice(holder)}"
+        text = f"{name} ({last.kind}) holds {what}{example}.{_advice(holder)}"
     return Finding(name, round(rate), f"grows {format_bytes(rate)} a step: {text}")
 
 
@@ -50,15 +46,15 @@ def of_idle_engine(path: Path | None, size: int, steps: int) -> Finding:
         text = f"{name} hold it until the garbage collector runs. Call release_memory(engine)."
     else:
         name = _spelled(path)
-        text = f"{name} ({path[-1].kind.__name__}) holds it. {_ENGINE_ADVICE}"
+        text = f"{name} ({path[-1].kind}) holds it. {_ENGINE_ADVICE}"
     return Finding(name, 0, f"keeps {format_bytes(size)} in an earlier engine, unused for {steps} steps: {text}")
 
 
 def _advice(holder: Holder) -> str:
-    kinds = [link.kind for link in holder.example.path[len(holder.path) :]]
-    if any(issubclass(kind, BaseException) for kind in kinds):
+    roles = [link.role for link in holder.example.path[len(holder.path) :]]
+    if Role.EXCEPTION in roles:
         return " A kept exception holds the variables of every function that it passed through; keep its text instead."
-    if any(issubclass(kind, DeepSpeedEngine) for kind in kinds):
+    if Role.ENGINE in roles:
         return f" {_ENGINE_ADVICE}"
     return " Keep .item() or .detach() instead." if holder.example.has_graph else ""
 

@@ -42,11 +42,9 @@ class Inquiry:
         if self._blocks_to_wait > 0:
             return []
         baseline, self._baseline = self._baseline, None
-        if not any(map(self._trend.has_risen, self._suspected)):
-            return []
         rates = self._trend.rates()
         self._rest(rates)
-        return self._verdict(baseline, rates)
+        return self._verdict(baseline, rates) if any(map(self._trend.has_risen, self._suspected)) else []
 
     def forget(self) -> None:
         """Make growth that is already known count as news again."""
@@ -57,11 +55,13 @@ class Inquiry:
         if self._blocks_to_wait <= 0 and rates and self._known_rates:
             self._known_rates = {}
             self._rest_blocks *= 4
-        return any(rate > 1.5 * self._known_rates.get(name, 0) for name, rate in rates.items())
+        return any(rate > 1.25 * self._known_rates.get(name, 0) for name, rate in rates.items())
 
     def _rest(self, rates: dict[str, float]) -> None:
-        for name, rate in (*self._suspected.items(), *rates.items()):
-            self._known_rates[name] = max(rate, self._known_rates.get(name, 0))
+        """Growth that began after the baseline was not examined, so it stays news."""
+        for name, suspected in self._suspected.items():
+            examined = min(suspected, rates.get(name, suspected))
+            self._known_rates[name] = max(examined, self._known_rates.get(name, 0))
         self._blocks_to_wait = self._rest_blocks
 
     def _verdict(self, baseline: Census, rates: dict[str, float]) -> list[Finding]:

@@ -1,23 +1,37 @@
 """Spells a chain of objects as a user would write it: ``train.model.cache['key'][3]``."""
 
 import contextlib
+import enum
+import gc
 from collections import deque
 from types import CellType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType
 from types import TracebackType as Traceback
 from typing import Any, NamedTuple
 
 import torch
+from deepspeed import DeepSpeedEngine
 
-from zero_ext.memory.watch.roots import Root
+from zero_ext.memory.watch.roots import Root, variables_of
 
 _MODULE_TABLES = ("._modules", "._parameters", "._buffers")
 
 
+class Role(enum.Enum):
+    PLAIN = enum.auto()
+    ROOT = enum.auto()
+    CYCLE = enum.auto()  # garbage that only the collector can free
+    UNSEEN = enum.auto()  # held from where the census cannot look
+    BOUNDED = enum.auto()
+    EXCEPTION = enum.auto()
+    ENGINE = enum.auto()
+
+
 class Link(NamedTuple):
+    """A label and what it leads to. The type goes by name: a reference to a tensor class would count as a tensor."""
+
     label: str
-    kind: type
-    """The type of what the label leads to."""
-    bounded: bool = False
+    kind: str
+    role: Role = Role.PLAIN
 
 
 Path = tuple[Link, ...]
@@ -30,22 +44,23 @@ class Speller:
         self._labels: dict[tuple[int, bool], dict[int, str]] = {}
 
     def spell(self, root: Root, chain: list[Any]) -> Path:
-        links = [Link(root.name, Root)]
-        parent, as_attributes = root.variables, True
+        links = [Link(root.name, "", Role.ROOT)]
+        parent, as_attributes, in_module = root.variables, True, False
         for thing in chain:
             key = (id(parent), as_attributes)
             if key not in self._labels:
                 self._labels[key] = _attributes(parent) if as_attributes else _labels(parent)
-            label = self._labels[key].get(id(thing), "" if _is_plumbing(parent, thing) else f".<{_name(thing)}>")
+            label = self._labels[key].get(id(thing), f".<{_name(thing)}>")
             # obj.__dict__['x'] and module._modules['x'] both read better as .x
             as_attributes = issubclass(type(thing), dict) and (
-                label == ".__dict__" or (label in _MODULE_TABLES and issubclass(links[-1].kind, torch.nn.Module))
+                label == ".__dict__" or (label in _MODULE_TABLES and in_module)
             )
             if type(parent) is FunctionType and thing is parent.__closure__:
                 self._labels[id(thing), False] = _closure_labels(parent)
             elif not as_attributes:
-                link = Link(label, type(thing), type(thing) is deque and thing.maxlen is not None)
-                links.append(link if label else link._replace(label=links.pop().label))
+                label = links.pop().label if type(parent) is CellType else label
+                links.append(Link(label, _name(thing), _role(thing)))
+                in_module = issubclass(type(thing), torch.nn.Module)
             parent = thing
         return tuple(links)
 
@@ -54,8 +69,12 @@ def _name(thing: Any) -> str:
     return type(thing).__name__
 
 
-def _is_plumbing(parent: Any, thing: Any) -> bool:
-    return type(parent) is CellType and thing is not parent
+def _role(thing: Any) -> Role:
+    if type(thing) is deque and thing.maxlen is not None:
+        return Role.BOUNDED
+    if issubclass(type(thing), BaseException):
+        return Role.EXCEPTION
+    return Role.ENGINE if issubclass(type(thing), DeepSpeedEngine) else Role.PLAIN
 
 
 def _attributes(namespace: dict[Any, Any]) -> dict[int, str]:
@@ -71,10 +90,8 @@ def _labels(parent: Any) -> dict[int, str]:
     """A label for each thing that ``parent`` refers to, by its id."""
     kind = type(parent)
     if kind is FrameType:  # a finished one, kept by a traceback
-        code = parent.f_code.co_name
-        return {id(value): f".<{code}>.{name}" for name, value in parent.f_locals.items()} | {
-            id(parent.f_back): ".f_back"
-        }
+        variables = {id(value): f".<{parent.f_code.co_name}>.{name}" for name, value in variables_of(parent).items()}
+        return {**variables, id(parent.f_back): ".f_back"}
     labels = {}
     if issubclass(kind, dict):
         labels = {id(value): f"[{_key(key)}]" for key, value in list(dict.items(parent))}
@@ -83,7 +100,7 @@ def _labels(parent: Any) -> dict[int, str]:
             items = list(sequence.__iter__(parent))
             labels = {id(item): f"[{index}]" for index, item in reversed(list(enumerate(items)))}
     if issubclass(kind, set | frozenset):
-        labels = {id(item): f"[<{_name(item)} at {id(item):#x}>]" for item in list(kind.__mro__[-2].__iter__(parent))}
+        labels = {id(item): f"[<{_name(item)} at {id(item):#x}>]" for item in gc.get_referents(parent)}
     for name, value in _fields(parent):
         labels[id(value)] = f".{name}"
         if name == "__dict__":  # Python may keep the attributes in the object itself

@@ -32,7 +32,7 @@ def of_frames(frames: list[FrameType]) -> Iterator[Root]:
     for frame in frames:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
             if not str(frame.f_globals.get("__name__")).startswith("zero_ext."):
-                yield Root(frame.f_code.co_name, _variables(frame), _is_users(frame.f_code.co_filename))
+                yield Root(frame.f_code.co_name, variables_of(frame), _is_users(frame.f_code.co_filename))
         else:  # the top level of a script, which a runner may have kept out of sys.modules
             yield _of_namespace(frame.f_globals)
 
@@ -62,7 +62,7 @@ def _is_users(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 
 
-def _variables(frame: FrameType) -> dict[str, Any]:
+def variables_of(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
     # Before Python 3.13, reading f_locals leaves a copy on the frame, which would keep tensors that the function

@@ -23,16 +23,22 @@ class Trend:
     def __init__(self, block_steps: int) -> None:
         self.block_steps = block_steps
         self._blocks: deque[dict[str, _Range]] = deque(maxlen=BLOCKS)
-        self._samples: list[Mapping[str, int]] = []
+        self._open_block: dict[str, _Range] = {}
+        self._steps = 0
 
     def add(self, sample: Mapping[str, int]) -> bool:
         """Whether the sample completes a block."""
-        self._samples.append(sample)
-        if len(self._samples) < self.block_steps:
+        for name, value in sample.items():
+            seen = self._open_block.get(name)
+            if seen is None:
+                self._open_block[name] = _Range(value, value)
+            elif not seen.floor <= value <= seen.ceiling:
+                self._open_block[name] = _Range(min(seen.floor, value), max(seen.ceiling, value))
+        self._steps += 1
+        if self._steps % self.block_steps:
             return False
-        columns = {name: [earlier[name] for earlier in self._samples] for name in sample}
-        self._blocks.append({name: _Range(min(values), max(values)) for name, values in columns.items()})
-        self._samples.clear()
+        self._blocks.append(self._open_block)
+        self._open_block = {}
         return True
 
     def rates(self) -> dict[str, float]:
