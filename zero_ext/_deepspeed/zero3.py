@@ -57,7 +57,7 @@ class Loan:
         self.param = param
         self.resident: torch.Tensor | None = None
         self._external = param.is_external_param
-        self._users = frozenset(param.ds_active_sub_modules)
+        self._users = tuple(param.ds_active_sub_modules)
         if param.ds_status is _IN_FLIGHT:
             _await_prefetch(param)
         if param.ds_status is _WHOLE:
@@ -83,10 +83,12 @@ class Loan:
         param, users = self.param, self.param.ds_active_sub_modules
         if users:
             # A forward that raised, or a backward hook that never fired, leaves its module listed for ever.
-            users &= self._users | _running(users)
+            users &= {*self._users, *_running(users)}
         self.hide()
-        if self.resident is not None and (users or self._engine_expects_it()):
+        if self.resident is not None:
             param.data, param.ds_status = self.resident, _WHOLE
+            if not (users or self._engine_expects_it()):
+                param.partition()
         elif users and whole is not None:
             param.data, param.ds_status = whole, _WHOLE
         self.resident = None

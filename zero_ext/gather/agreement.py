@@ -16,10 +16,11 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from zero_ext.gather.channel import MESSAGE_BYTES, Channel
+from zero_ext.gather import channel
 from zero_ext.gather.reports import GatherError
 
 READ_ONLY = -1
+_NOTE_BYTES = 256
 _NUMBERS = struct.Struct("8q")
 _SAME_ADVICE = "Every rank must enter with the same parameters and the same modifier_rank."
 _ROLLED_BACK = "Nothing was committed."
@@ -34,7 +35,7 @@ class Move(enum.IntEnum):
 class Note(NamedTuple):
     move: int
     block: int = 0  # the serial number of the block that is left
-    count: int = 0
+    listed: int = 0
     digest: int = 0  # entering: which parameters. Leaving: how the unsharded tensors changed
     modifier: int = READ_ONLY
     wrote_undeclared: int = 0
@@ -43,7 +44,7 @@ class Note(NamedTuple):
     problem: str = ""
 
     def packed(self) -> bytes:
-        return (_NUMBERS.pack(*self[:-1]) + self.problem.encode(errors="replace"))[:MESSAGE_BYTES].ljust(MESSAGE_BYTES)
+        return (_NUMBERS.pack(*self[:-1]) + self.problem.encode(errors="replace"))[:_NOTE_BYTES].ljust(_NOTE_BYTES)
 
     @classmethod
     def unpacked(cls, message: bytes) -> "Note":
@@ -62,7 +63,7 @@ class Ballot:
 
 class _State:
     def __init__(self) -> None:
-        self.channel: Channel | None = None
+        self.channel: channel.Channel | None = None
         self.owed: list[Ballot] = []
         self.issued = 0
 
@@ -126,9 +127,9 @@ class Team:
     def name(self, rank: int) -> str:
         return f"rank {dist.get_global_rank(self.group, rank)}"
 
-    def _channel(self) -> Channel:
+    def _channel(self) -> channel.Channel:
         if self._state.channel is None:
-            self._state.channel = Channel(self.group)
+            self._state.channel = channel.connect(self.group)
         return self._state.channel
 
     def _exchange(self, note: Note) -> list[Note]:
@@ -153,8 +154,8 @@ class Team:
             if note[1:] == first[1:]:
                 continue
             this, that = self.name(rank), self.name(0)
-            if note.count != first.count:
-                return f"{this} listed {note.count} parameters and {that} listed {first.count}. {_SAME_ADVICE}"
+            if note.listed != first.listed:
+                return f"{this} listed {note.listed} parameters and {that} listed {first.listed}. {_SAME_ADVICE}"
             if note.digest != first.digest:
                 return f"{this} listed other parameters than {that}. {_SAME_ADVICE}"
             if note.modifier != first.modifier:

@@ -22,10 +22,7 @@ def named_tensors(source: Any, name: str = "") -> Iterator[tuple[str, torch.Tens
         yield from named_tensors(source[1], _joined(name, source[0]))
     elif isinstance(source, Iterable) and not isinstance(source, str | bytes):
         for position, item in enumerate(source):
-            if isinstance(item, torch.Tensor):  # the usual case, spared a generator
-                yield _joined(name, position), item
-            else:
-                yield from named_tensors(item, name if _is_named(item) else _joined(name, position))
+            yield from named_tensors(item, name if _is_named(item) else _joined(name, position))
     elif source is not None:
         raise TypeError(
             f"GatheredParameters: cannot gather the {type(source).__name__} {source!r:.60}. Pass parameters, modules, "
@@ -39,6 +36,15 @@ def distinct(source: Any) -> list[tuple[str, torch.Tensor]]:
     for pair in named_tensors(source):
         first.setdefault(id(pair[1]), pair)
     return list(first.values())
+
+
+def tensors_in(source: Any) -> Iterable[torch.Tensor]:
+    """The tensors of ``distinct``, without the cost of naming those of a plain list."""
+    if isinstance(source, list | tuple | Iterator):
+        source = list(source)
+        if all(isinstance(item, torch.Tensor) for item in source):
+            return {id(tensor): tensor for tensor in source}.values()
+    return [tensor for _, tensor in distinct(source)]
 
 
 def by_sharding(tensors: Iterable[torch.Tensor]) -> tuple[list[zero3.Sharded], list[torch.Tensor]]:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zero_ext.gather.channel import all_gather_flat
+# Torch 2.13 renamed it.
+all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 # From this size on, two extra copies cost more than a transfer of its own.
 LARGE_BYTES = 2**18
@@ -78,7 +79,7 @@ def gather(pieces: Sequence[Piece], group: Any, device: torch.device, ceiling: i
         shard, numel, room = pieces[index]
         room = reserve(shard, numel, ranks, device) if room is None else room
         works += _post_to_peers(shard, room, group) if device.type == "cpu" else _post_all_gather(shard, room, group)
-        flats[index] = room[:numel]
+        flats[index] = room if room.numel() == numel else room[:numel]
     for work in works:
         work.wait()
     return flats
@@ -110,18 +111,20 @@ def _gather_plan(pieces: Sequence[Piece], ranks: int, ceiling: int) -> Iterator[
 def _gather_bucket(pieces: list[Piece], group: Any, device: torch.device) -> list[torch.Tensor]:
     shards = [piece.shard for piece in pieces]
     sizes = [shard.numel() for shard in shards]
-    scratch = shards[0].new_empty((group.size(), sum(sizes)), device=device)
+    ranks = group.size()
+    scratch = shards[0].new_empty((ranks, sum(sizes)), device=device)
     own = scratch[group.rank()]
     if device.type == "cpu" or all(shard.device == device for shard in shards):
         torch.cat(shards, out=own)
     else:
         torch._foreach_copy_(own.split(sizes), shards)
     all_gather_flat(_bytes(scratch.view(-1)), _bytes(own), group=group)
-    flats = [block.view(-1) for block in torch.split_with_sizes_copy(scratch, sizes, dim=1)]
+    flats: Any = list(torch.split_with_sizes_copy(scratch, sizes, dim=1))  # type: ignore[func-returns-value, call-overload]
     _free(scratch)
     for index, piece in enumerate(pieces):
-        if sizes[index] * len(scratch) != piece.numel:
-            flats[index] = flats[index][: piece.numel].clone()
+        flats[index].resize_(piece.numel)  # flattens, and is cheaper than a view
+        if sizes[index] * ranks != piece.numel:
+            flats[index] = flats[index].clone()  # sheds the padding
     return flats
 
 
@@ -135,12 +138,14 @@ def _post_all_gather(shard: torch.Tensor, room: torch.Tensor, group: Any) -> lis
 def _post_to_peers(shard: torch.Tensor, room: torch.Tensor, group: Any) -> list[Any]:
     """Gloo's all-gather fills a second whole buffer and copies it, which doubles the peak. This does not."""
     rank, size = group.rank(), shard.numel()
-    parts = [room[peer * size : (peer + 1) * size] for peer in range(group.size())]
-    own = shard[: len(parts[rank])]
-    peers = [peer for peer in range(len(parts)) if peer != rank]
-    works = [group.recv([parts[peer]], peer, _TAG) for peer in peers if len(parts[peer])]
-    works += [group.send([own], peer, _TAG) for peer in peers if len(own)]
-    parts[rank].copy_(own)
+    if not size:
+        return []
+    parts = room.split(size)  # the last ranks may hold nothing but padding
+    works = [group.recv([part], peer, _TAG) for peer, part in enumerate(parts) if peer != rank]
+    if rank < len(parts):
+        own = shard if parts[rank].numel() == size else shard[: parts[rank].numel()]
+        works += [group.send([own], peer, _TAG) for peer in range(group.size()) if peer != rank]
+        parts[rank].copy_(own)
     return works
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
+from deepspeed.accelerator import get_accelerator
 
 from zero_ext._deepspeed import zero3_storage
 from zero_ext.gather.holds import Hold
@@ -27,6 +28,8 @@ def store(holds: Sequence[Hold], baselines: Mapping[Hold, torch.Tensor], rank: i
         for hold in holds:
             if hold.loan.resident is not None:
                 _update_resident(hold.loan.resident, hold, baselines.get(hold), scratch_limit)
+    if not get_accelerator().resolves_data_dependency():
+        get_accelerator().current_stream().synchronize()  # the engine reads shards on a stream of its own
 
 
 def _store_plain(

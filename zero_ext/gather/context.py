@@ -38,8 +38,7 @@ class GatheredParameters:
         self._settings = options.settings_with(
             bucket_size=bucket_size, check_ranks=check_ranks, undeclared_writes=undeclared_writes
         )
-        tensors = [tensor for _, tensor in arguments.distinct(params)] if enabled else []
-        self.params, self._unsharded = arguments.by_sharding(tensors)
+        self.params, self._unsharded = arguments.by_sharding(arguments.tensors_in(params) if enabled else ())
         self.enabled = bool(self.params)
         self.modifier_rank = modifier_rank
         self.fwd_module = fwd_module

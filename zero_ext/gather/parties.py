@@ -58,7 +58,7 @@ class Parties:
             digest = hash((identity(params), self._series))
             try:
                 together = team.enter(
-                    note._replace(count=len(params), digest=digest, modifier=self.modifier, problem=problem)
+                    note._replace(listed=len(params), digest=digest, modifier=self.modifier, problem=problem)
                 )
             except GatherError as refusal:
                 problem = refusal.args[0]

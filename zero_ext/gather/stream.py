@@ -91,16 +91,19 @@ def _walk(batches: list[Batch], modifier_rank: int | None, settings: GatherSetti
             continue
         transaction = Transaction(params, unsharded, modifier_rank, settings, hash((series, number)))
         transaction.begin()
+        stopped: tuple[BaseException | None, ...] = ()
         try:
             yield batch
         except _Stop as stop:
-            transaction.end(stop.args[0], last=True)
-            return
+            stopped = stop.args
         except BaseException as error:
             transaction.end(error)
             if transaction.writes:
                 reports.warn_once(transaction.site, _LEFT_EARLY)
             raise
+        if stopped:
+            transaction.end(stopped[0])
+            return
         transaction.end(None, last=number == len(batches) - 1)
 
 

@@ -224,7 +224,7 @@ def _absorb_replacements(members: Sequence[Hold]) -> str:
 def _sum_of_checksums(tensors: Sequence[torch.Tensor]) -> int:
     """Does not depend on their order, which may differ between ranks."""
     dense = (tensor for tensor in tensors if tensor.layout is torch.strided and not tensor.is_meta)
-    return sum(int(checksum(tensor.detach().contiguous().view(-1))) for tensor in dense if tensor.numel())
+    return sum(checksum(tensor.detach().contiguous().view(-1)) for tensor in dense if tensor.numel())
 
 
 def _this_rank() -> str:

@@ -1,57 +1,55 @@
 """Notices writes by checksum. Version counters miss the usual kind, which goes through ``.data``."""
 
-import functools
+import ctypes
+import zlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 
 from zero_ext.gather import buckets
 from zero_ext.gather.holds import Hold
 
-_LANES = 61  # a prime, so that rows which change places land in other lanes
+_LANES = 16 * 31  # whole vectors, times a prime so that rows which change places land in other lanes
 _WORD = 8
+_FOLD_FROM_BYTES = 2**16  # on the host, a smaller tensor is quicker to read than to fold
 
 
-def checksum(flat: torch.Tensor) -> torch.Tensor:
-    """One integer, on the tensor's device, that depends on its bits and on their order."""
+def checksum(flat: torch.Tensor) -> int:
+    """Depends on a contiguous tensor's bits and on their order."""
+    parts = [flat] if flat.is_cpu and flat.nbytes < _FOLD_FROM_BYTES else [part.cpu() for part in _folded(flat)]
+    return zlib.crc32(b"".join([ctypes.string_at(part.data_ptr(), part.nbytes) for part in parts]))
+
+
+def _folded(flat: torch.Tensor) -> list[torch.Tensor]:
+    """As bytes: the sums of the words in each lane, and what is left over. One pass, at the speed of memory."""
     raw = flat.view(torch.uint8)
-    weights = _weights(flat.device)
-    split = 0 if raw.storage_offset() % _WORD else len(raw) - len(raw) % (_LANES * _WORD)
-    rest = raw[split:].long()
-    if len(rest) > len(weights):  # a view that starts in the middle of a word
-        return checksum(flat.clone())
-    if split:
-        lanes = raw[:split].view(torch.int64).view(-1, _LANES).sum(0)
-        # Weighing bytes, not words, keeps changes to the words' top bits from cancelling out.
-        rest = torch.cat([lanes.view(torch.uint8), rest])
-    return (rest * weights[: len(rest)]).sum()
-
-
-@functools.cache
-def _weights(device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):
-        generator = torch.Generator().manual_seed(0)
-        return torch.randint(2**40, (2 * _LANES * _WORD,), generator=generator, device="cpu").to(device)
+    if raw.storage_offset() % _WORD:
+        raw = raw.clone()
+    split = raw.numel() - raw.numel() % (_LANES * _WORD)
+    if not split:
+        return [raw]
+    return [raw[:split].view(torch.int64).view(-1, _LANES).sum(0).view(torch.uint8), raw[split:]]
 
 
 class Tripwire:
-    """Watches the working copies of some parameters. Small ones share a checksum."""
+    """Watches the working copies of some parameters. Small ones share a digest."""
 
     def __init__(self, holds: Sequence[Hold], scratch_limit: int) -> None:
         self._limit = scratch_limit
-        self._sums: dict[tuple[Hold, ...], torch.Tensor] = {}
+        self._digests: dict[tuple[Hold, ...], Any] = {}
         self._tripped = False
         self.watch(holds)
 
     def watch(self, holds: Sequence[Hold]) -> None:
         for bucket in buckets.buckets_of([hold.flat for hold in holds], self._limit):
             members = tuple(holds[index] for index in bucket)
-            self._sums[members] = _joint_checksum(members)
+            self._digests[members] = _digest(members)
 
     def skip(self, holds: Iterable[Hold], forgive: bool) -> list[Hold]:
         """Stop watching ``holds``. Returns those that were watched."""
         wanted = set(holds)
-        affected = [members for members in self._sums if not wanted.isdisjoint(members)]
+        affected = [members for members in self._digests if not wanted.isdisjoint(members)]
         changed = self._changed(affected)
         self._tripped |= changed and not forgive
         watched = [hold for members in affected for hold in members]
@@ -60,12 +58,11 @@ class Tripwire:
 
     def finish(self) -> bool:
         """Whether anything was written while it was watched."""
-        return self._changed(list(self._sums)) or self._tripped
+        return self._changed(list(self._digests)) or self._tripped
 
     def _changed(self, affected: list[tuple[Hold, ...]]) -> bool:
-        before = [self._sums.pop(members) for members in affected]
-        now = [_joint_checksum(members) for members in affected]
-        return bool(affected) and not torch.equal(torch.stack(before), torch.stack(now))
+        # Adding up first makes the host wait for a device only once.
+        return bool(sum(_differ(self._digests.pop(members), _digest(members)) for members in affected))
 
 
 class Pause:
@@ -83,5 +80,11 @@ class Pause:
             tripwire.watch(holds)
 
 
-def _joint_checksum(holds: tuple[Hold, ...]) -> torch.Tensor:
-    return checksum(holds[0].flat if len(holds) == 1 else torch.cat([hold.flat for hold in holds]))
+def _digest(holds: tuple[Hold, ...]) -> int | torch.Tensor:
+    """On a device it stays there, so that the host need not wait."""
+    flat = holds[0].flat if len(holds) == 1 else torch.cat([hold.flat for hold in holds])
+    return checksum(flat) if flat.is_cpu else torch.cat(_folded(flat))
+
+
+def _differ(before: Any, now: Any) -> Any:
+    return before != now if isinstance(before, int) else (before != now).any()
