@@ -7,7 +7,15 @@ import logging
 import deepspeed
 import pytest  # noqa: F401
 
-for name in ("torch._dynamo", "torch.profiler", "torch.fx.experimental.symbolic_shapes", "torch._inductor.config"):
+SLOW_IMPORTS = (
+    "torch._dynamo",
+    "torch.profiler",
+    "torch.fx.experimental.symbolic_shapes",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.moe.layer",
+    "zero_ext.activation.parts",
+)
+for name in SLOW_IMPORTS:
     importlib.import_module(name)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
