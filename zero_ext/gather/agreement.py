@@ -21,7 +21,7 @@ from zero_ext.gather.reports import GatherError
 
 READ_ONLY = -1
 _NOTE_BYTES = 256
-_NUMBERS = struct.Struct("8q")
+_NUMBERS = struct.Struct("10q")
 _SAME_ADVICE = "Every rank must enter with the same parameters and the same modifier_rank."
 _ROLLED_BACK = "Nothing was committed."
 
@@ -36,11 +36,13 @@ class Note(NamedTuple):
     move: int
     block: int = 0  # the serial number of the block that is left
     listed: int = 0
-    digest: int = 0  # entering: which parameters. Leaving: how the unsharded tensors changed
+    digest: int = 0  # of the parameters that are listed
     modifier: int = READ_ONLY
     wrote_undeclared: int = 0
     will_vote: int = 0
     last: int = 0  # no further batch of a stream follows
+    unsharded_before: int = 0  # checksums of the listed tensors that are not sharded
+    unsharded_after: int = 0
     problem: str = ""
 
     def packed(self) -> bytes:

@@ -75,6 +75,7 @@ class _SocketChannel:
 
     def announce(self, group: dist.ProcessGroup, message: bytes) -> None:
         self._mesh.send(message)
+        self._mesh.discard()
 
 
 class _TensorChannel:

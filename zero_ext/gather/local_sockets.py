@@ -34,6 +34,15 @@ class Mesh:
         """Each peer's answer to the latest ``send``."""
         return {rank: self._catch_up(rank, timeout)[-size:] for rank in self._peers}
 
+    def discard(self) -> None:
+        """Drop the answers that have come, so that a run of failures cannot fill the buffers."""
+        for rank, peer in self._peers.items():
+            timeout = peer.gettimeout()
+            peer.settimeout(0)
+            with contextlib.suppress(OSError):
+                self._unread[rank] -= len(peer.recv(self._unread[rank]))
+            peer.settimeout(timeout)
+
     def _catch_up(self, rank: int, timeout: float) -> bytes:
         peer, data = self._peers[rank], b""
         if peer.gettimeout() != timeout:

@@ -160,10 +160,10 @@ class Transaction:
         if misfit and self.writes:
             raise GatherError(misfit)
         wrote = self.tripwire is not None and (self.tripwire.finish() or bool(misfit))
-        change = hash((_sum_of_checksums(self._unsharded) - self._unsharded_sum,))
-        votes = self.parties.leave(Note(Move.LEAVE, last=last, digest=change, wrote_undeclared=wrote))
+        note = Note(Move.LEAVE, last=last, wrote_undeclared=wrote, unsharded_before=self._unsharded_sum)
+        votes = self.parties.leave(note._replace(unsharded_after=_sum_of_checksums(self._unsharded)))
         writers = [team.name(rank) for team, rank, note in votes if note.wrote_undeclared]
-        return writers or [_this_rank()] * wrote, any(note.digest != change for _, _, note in votes)
+        return writers or [_this_rank()] * wrote, _drifted_apart([note for _, _, note in votes])
 
     def _commit(self) -> None:
         if not self._together:
@@ -225,6 +225,13 @@ def _sum_of_checksums(tensors: Sequence[torch.Tensor]) -> int:
     """Does not depend on their order, which may differ between ranks."""
     dense = (tensor for tensor in tensors if tensor.layout is torch.strided and not tensor.is_meta)
     return sum(checksum(tensor.detach().contiguous().view(-1)) for tensor in dense if tensor.numel())
+
+
+def _drifted_apart(notes: list[Note]) -> bool:
+    """Whether only some ranks changed their unsharded tensors, or tensors that were equal no longer are."""
+    before, after = {note.unsharded_before for note in notes}, {note.unsharded_after for note in notes}
+    changed = {note.unsharded_before != note.unsharded_after for note in notes}
+    return len(after) > 1 and (len(before) == 1 or len(changed) > 1)
 
 
 def _this_rank() -> str:

@@ -10,7 +10,8 @@ import torch
 from zero_ext.gather import buckets
 from zero_ext.gather.holds import Hold
 
-_LANES = 16 * 31  # whole vectors, times a prime so that rows which change places land in other lanes
+_DEVICE_LANES = 31  # a prime, so that rows which change places land in other lanes
+_HOST_LANES = 16 * _DEVICE_LANES  # whole vectors
 _WORD = 8
 _FOLD_FROM_BYTES = 2**16  # on the host, a smaller tensor is quicker to read than to fold
 
@@ -26,10 +27,11 @@ def _folded(flat: torch.Tensor) -> list[torch.Tensor]:
     raw = flat.view(torch.uint8)
     if raw.storage_offset() % _WORD:
         raw = raw.clone()
-    split = raw.numel() - raw.numel() % (_LANES * _WORD)
+    lanes = _HOST_LANES if flat.is_cpu else _DEVICE_LANES
+    split = raw.numel() - raw.numel() % (lanes * _WORD)
     if not split:
         return [raw]
-    return [raw[:split].view(torch.int64).view(-1, _LANES).sum(0).view(torch.uint8), raw[split:]]
+    return [raw[:split].view(torch.int64).view(-1, lanes).sum(0).view(torch.uint8), raw[split:]]
 
 
 class Tripwire:

@@ -1,0 +1,140 @@
+"""Real Transformers and PEFT on tiny models, and the examples that use them. Each test pays for its imports once."""
+
+import copy
+import json
+import sys
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+import zero_ext
+from tests.gather.support import assert_stored, config, in_shards, no_warning, on, resident, run_example
+from tests.harness import ROOT, allocations, device, on_ranks
+from zero_ext import GatheredParameters
+
+
+def tiny_llama(folder, tied):
+    """The plain model, which rank 0 also saves."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 45, "num_hidden_layers": 4, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=51, tie_word_embeddings=tied, initializer_range=0.3, **sizes))
+    save(model, folder)
+    return model.to(device()).eval()
+
+
+def save(model, folder):
+    model.save_pretrained(folder)
+    dist.barrier()
+
+
+def with_adapter(model, use_dora):
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(1)
+    settings = LoraConfig(r=3, target_modules=["q_proj", "up_proj"], init_lora_weights=False, use_dora=use_dora)
+    return get_peft_model(model, settings).eval()
+
+
+def prompt():
+    return torch.tensor([[3, 14, 15, 9]], device=device())
+
+
+def generated(model):
+    return model.generate(input_ids=prompt(), max_new_tokens=6, do_sample=False).tolist()
+
+
+@on_ranks(2)
+def test_transformers_and_peft_use_it_through_the_config(tmp_path):
+    from transformers import AutoModelForCausalLM, HubertConfig, HubertModel
+    from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+    references = {tied: tiny_llama(tmp_path / str(tied), tied) for tied in (True, False)}
+    zero_ext.install()
+    notice = HfDeepSpeedConfig(config(zero_ext={}))
+
+    def load(tied):
+        model = AutoModelForCausalLM.from_pretrained(tmp_path / str(tied))
+        assert not resident(model)
+        assert_stored(model, references[tied])
+        return model
+
+    with no_warning():
+        for tied, reference in references.items():
+            check_resizing(load(tied), reference)
+        check_generate(load(True), references[True])
+        check_dora_inside_a_gather(load(False), references[False])
+        # Its weights are initialised by rank 0 alone, in a gather nested in another.
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+        with deepspeed.zero.Init(config_dict_or_path=notice.config):
+            hubert = HubertModel(HubertConfig(conv_dim=(8,) * 7, **sizes))
+        convolution = hubert.feature_extractor.conv_layers[1].conv.weight
+        with GatheredParameters(convolution, modifier_rank=0):
+            convolution.data.zero_()
+        for each in (*hubert.modules(), *hubert.parameters()):
+            each._is_hf_initialized = False
+        hubert._initialize_missing_keys(False)
+        assert in_shards(convolution).std() > 0.1
+
+
+def check_resizing(model, reference):
+    torch.manual_seed(dist.get_rank())
+    model.resize_token_embeddings(60)
+    for layer in ("get_input_embeddings", "get_output_embeddings"):
+        new, old = getattr(model, layer)().weight, getattr(reference, layer)().weight
+        with GatheredParameters(new):
+            assert new.shape == (60, 32)
+            assert torch.equal(new[:51], old)
+
+
+def check_generate(model, reference):
+    engine = deepspeed.initialize(model=model, config=config())[0]
+    with GatheredParameters(engine):
+        assert generated(model) == generated(reference)
+        assert len(resident(model)) == len(list(model.parameters()))
+    assert not resident(model)
+    assert generated(model) == generated(reference)
+
+
+def check_dora_inside_a_gather(model, reference):
+    with GatheredParameters(model):
+        adapted = with_adapter(model, use_dora=True)  # gathers each base layer again, for writing
+    expected = with_adapter(copy.deepcopy(reference), use_dora=True)
+    engine = deepspeed.initialize(model=adapted, config=config())[0]
+    with GatheredParameters(engine, undeclared_writes="ignore"), torch.no_grad():
+        torch.testing.assert_close(adapted(prompt()).logits, expected(prompt()).logits)
+        adapted.merge_adapter()
+        assert generated(adapted) == generated(expected)
+        adapted.unmerge_adapter()
+    assert_stored(adapted, expected)
+
+
+@on_ranks(2)
+def test_the_export_and_merge_examples(tmp_path):
+    sys.path.insert(0, str(ROOT / "examples"))
+    from export_safetensors import export, load_sharded
+    from transformers import AutoModelForCausalLM
+
+    def assert_loads_as(folder, expected):
+        loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())
+        torch.testing.assert_close(loaded.to(device()).state_dict(), expected.state_dict())
+
+    reference = tiny_llama(tmp_path / "base", tied=True)
+    run_example("export_safetensors.py", tmp_path / "base", tmp_path / "copy", "--max_bytes", "30KB")
+    assert_loads_as(tmp_path / "copy", reference)
+    files = set(json.loads((tmp_path / "copy" / "model.safetensors.index.json").read_text())["weight_map"].values())
+    assert len(files) >= 5
+    with load_sharded(tmp_path / "base") as model:
+        assert allocations(lambda: export(model, tmp_path / "again", 30_000)).peak <= 1.25 * 30_000
+
+    for use_dora in (False, True):
+        adapted = with_adapter(copy.deepcopy(reference), use_dora)
+        adapter, merged = tmp_path / f"adapter{use_dora}", tmp_path / f"merged{use_dora}"
+        if on(0):
+            adapted.save_pretrained(adapter)
+        dist.barrier()
+        run_example("merge_lora.py", tmp_path / "base", adapter, merged)
+        assert_loads_as(merged, adapted.merge_and_unload())
