@@ -2,6 +2,7 @@
 
 import csv
 import ctypes.util
+import gc
 import json
 import os
 import pickletools
@@ -74,7 +75,6 @@ def test_start_up_items(section, items):
 
 
 @pytest.mark.quick
-@pytest.mark.any_device
 @pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(2)
 def test_every_counts_optimizer_steps_not_micro_batches(stage):
@@ -266,8 +266,6 @@ class Cycle:
 @pytest.mark.quick
 @on_ranks(2)
 def test_gc_every_collects_on_the_same_step_with_automatic_collection_off():
-    import gc
-
     engine = build({"cache": {"policy": "off", "gc_every": 3}}, 1, disable_python_gc=True)
     if not hasattr(engine, "collect_python_gc"):
         gc.disable()  # this release does not have the key
@@ -299,7 +297,6 @@ def test_the_monitor_gets_the_worst_ranks_figures():
         assert all(value > 2**26 for _, value in column("process_bytes"))
 
 
-@pytest.mark.any_device
 @pytest.mark.parametrize("stage", [0, 2, 3])
 @on_ranks(2)
 def test_memory_stats_are_plain_and_tell_the_kinds_of_state_apart(stage):

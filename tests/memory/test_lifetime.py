@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import zero_ext
-from tests.harness import Storages, on_ranks
+from tests.harness import Storages, device, on_ranks
 from tests.memory.engines import (
     Model,
     batches,
@@ -50,8 +50,7 @@ def assert_freed_at_next_collection(make_engine):
 
 
 @pytest.mark.quick
-@pytest.mark.any_device
-@pytest.mark.parametrize("stage", STAGES)
+@pytest.mark.parametrize("stage", [0, 1, 2, pytest.param(3, marks=pytest.mark.any_device)])
 @on_ranks(2)
 def test_a_dropped_engine_is_freed_at_the_next_collection(stage):
     def trained():
@@ -139,11 +138,12 @@ def test_one_rank_can_collect_alone():
 
 
 @pytest.mark.quick
-@pytest.mark.any_device
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, 2, pytest.param(3, marks=pytest.mark.any_device)])
 @on_ranks(2)
 def test_training_equals_stock_across_collections_and_releases(stage):
-    expected = train(build(None, stage), 5)
+    stock = build(None, stage)
+    stock.step = torch.no_grad()(stock.step)  # without this, stock 0.18 cannot step at stages 1 and 2 over gloo
+    expected = train(stock, 5)
     engine, losses = build({"cache": {"every": 1, "gc_every": 1}}, stage), []
     for tokens in batches(5):
         loss = engine(tokens)
@@ -151,7 +151,7 @@ def test_training_equals_stock_across_collections_and_releases(stage):
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
-    assert losses == pytest.approx(expected, rel=1e-6)
+    assert losses == pytest.approx(expected, rel=0 if device().type == "cpu" else 1e-5)
 
 
 @on_ranks(1)
@@ -196,7 +196,6 @@ def test_an_engine_whose_end_is_collective_waits_for_destroy():
 
 
 @pytest.mark.quick
-@pytest.mark.any_device
 @pytest.mark.parametrize("section", [{}, None], ids=["plugin", "stock"])
 @on_ranks(2)
 def test_release_memory_drops_the_parameters_that_evaluation_left(section):

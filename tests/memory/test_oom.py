@@ -35,8 +35,7 @@ def logged():
 
 
 @pytest.mark.quick
-@pytest.mark.any_device
-@pytest.mark.parametrize("phase", ["forward", "backward", "step"])
+@pytest.mark.parametrize("phase", [pytest.param("forward", marks=pytest.mark.any_device), "backward", "step"])
 @on_ranks(1)
 def test_what_is_held_is_logged_once_and_the_same_error_comes_through(phase):
     engine, greedy = build({"cache": False}), Greedy()

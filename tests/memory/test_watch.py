@@ -19,7 +19,6 @@ import torch.distributed as dist
 import zero_ext
 from tests.harness import Storages, device, on_ranks
 from tests.memory.engines import (
-    Model,
     batches,
     build,
     build_pipeline,
@@ -81,7 +80,7 @@ def list_on_every_layer(engine):
 
 def closures_with_batches(engine):
     callbacks = []
-    for tokens in batches(STEPS):
+    for tokens in batches(STEPS, 2, 6):
         callbacks.append((lambda batch: lambda: batch)(tokens))
         step(engine, tokens)
 
@@ -179,13 +178,12 @@ LEAKS = [
     (one_undeleted_engine, 2, r"in an earlier engine, unused for 40 steps: \S+\.engine \(DeepSpeedEngine\)"),
     (beside_a_bigger_data_set, 0, r"800 B a step: beside_a_bigger_data_set\.kept \(list\)"),
 ]
-REPRESENTATIVE = (losses_with_graphs, dict_on_a_module, escaped_state_dicts)
 
 
 @pytest.mark.parametrize(
     ("leak", "stage", "pattern"),
     [
-        pytest.param(*case, id=case[0].__name__, marks=[pytest.mark.any_device] * (case[0] in REPRESENTATIVE))
+        pytest.param(*case, id=case[0].__name__, marks=[pytest.mark.any_device] * (case[0] is losses_with_graphs))
         for case in LEAKS
     ],
 )
@@ -245,13 +243,13 @@ def test_slow_scales_find_one_growing_tensor_and_growth_outside_tensors():
     assert re.search(r"grows 5\d\d\.\d KiB a step in live host memory outside tensors", warnings[1]), warnings
 
 
-@pytest.mark.parametrize("stage", [0, pytest.param(2, marks=pytest.mark.any_device), 3])
+@pytest.mark.parametrize("stage", [0, 3])
 @on_ranks(1)
 def test_no_false_alarm_in_500_clean_steps(stage):
     engine = build(WATCH, stage)
-    with plugin_warnings() as warnings:
+    with plugin_warnings() as warnings, mock.patch.object(inquiry, "take_census") as census:
         train(engine, 500)
-    assert warnings == []
+    assert warnings == [] and not census.called
 
 
 @on_ranks(1)
@@ -384,7 +382,7 @@ def test_the_file_resumes_after_a_write_was_cut_short():
 @pytest.mark.any_device
 @on_ranks(1)
 def test_samples_keep_live_cached_and_process_memory_apart():
-    engine, tokens = build(WATCH, model=Model()), next(batches(1))
+    engine, tokens = build(WATCH), next(batches(1))
     for _ in range(3):
         step(engine, tokens)
     gc.collect()

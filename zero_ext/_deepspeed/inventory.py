@@ -1,14 +1,19 @@
 """What an engine holds, and how to make it let go of the ZeRO-3 parameters that it has cached."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from deepspeed.runtime import utils
 
 from zero_ext._deepspeed.lifetime import offload_of
 
-REQUIRED = ("deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",)
+REQUIRED = (
+    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",
+    "deepspeed.runtime.utils:OutputBackwardHookManager",
+)
 
 _STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
 
@@ -47,6 +52,11 @@ def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
             yield from _tensors(value.values() if isinstance(value, dict) else value, depth - 1)
         elif depth and type(value).__name__.startswith("IPGBucket"):
             yield from _tensors(vars(value).values(), depth - 1)
+
+
+def graph_count() -> int:
+    """The number of forward passes whose graphs are alive, plus a constant. Each holds one object of this class."""
+    return sys.getrefcount(utils.OutputBackwardHookManager)
 
 
 def inside_stock_gather(engine: Any) -> bool:

@@ -21,6 +21,12 @@ from torch.utils._pytree import tree_map_only
 REQUIRED = ("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK", "deepspeed.utils.debug:param_names")
 
 _OWNED_HOOKS = "_zero_ext_gradient_hooks"
+_FLAT_WEIGHTS = (
+    "bf16_groups_flat",
+    "bf16_partitioned_groups",
+    "bit16_groups_flat",
+    "parallel_partitioned_bit16_groups",
+)
 _RELEASE_CACHE = "_PartitionedParameterCoordinator__params_to_release"
 
 
@@ -96,7 +102,7 @@ def _expose_gradient_hooks(engine: Any) -> None:
 
 def _cut_construction_graphs(engine: Any) -> None:
     """Some flat buffers and views of the weights were made with autograd on. Their graphs hold the parameters."""
-    for name in ("bf16_groups_flat", "bf16_partitioned_groups"):
+    for name in _FLAT_WEIGHTS:
         if groups := getattr(engine.optimizer, name, None):
             groups[:] = _detached(groups)
     for parameter in engine.module.parameters():
@@ -127,6 +133,7 @@ class _WeakRoot:
 
 def _own_release_cache(coordinator: Any) -> None:
     """Before 0.20, one cache on the class holds every coordinator for ever."""
-    shared = getattr(type(coordinator), _RELEASE_CACHE, None)
-    if shared is not None and _RELEASE_CACHE not in vars(coordinator):
-        setattr(coordinator, _RELEASE_CACHE, functools.cache(MethodType(inspect.unwrap(shared), coordinator)))
+    profiled = getattr(type(coordinator), _RELEASE_CACHE, None)
+    shared = inspect.getclosurevars(profiled).nonlocals.get("func") if inspect.isfunction(profiled) else None
+    if shared is not None and hasattr(shared, "cache_info"):
+        setattr(coordinator, _RELEASE_CACHE, functools.cache(MethodType(shared.__wrapped__, coordinator)))

@@ -14,24 +14,25 @@ from zero_ext.config import CacheSettings, Settings
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, oom
 from zero_ext.memory.monitor import MonitorFeed
-from zero_ext.memory.watch import Watch, watch_for
+from zero_ext.memory.watch import watch_for
 
 _logger = logging.getLogger("zero_ext")
 _engines: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class StepHook:
-    def __init__(self, policy: cache.CachePolicy, watch: Watch | None = None, feed: MonitorFeed | None = None) -> None:
-        self.policy = policy
-        self.watch = watch
-        self._feed = feed
-        self._watched_as = watch.engines_seen if watch else 0
+    def __init__(self, engine: Any, settings: Settings) -> None:
+        self.items = cache.describe(settings.cache) + ["watch"] * settings.watch.enabled
+        self.policy = cache.CachePolicy(settings.cache, allocators.present())
+        self.watch = watch_for(settings.watch) if settings.watch.enabled else None
+        self._activity = self.watch.add_engine(engine) if self.watch else None
+        self._feed = MonitorFeed() if self.items and engine.monitor.enabled else None
         self.clears = 0
         self.released_bytes = 0
 
     def used(self) -> None:
-        if self.watch:
-            self.watch.idle_engines.used(self._watched_as)
+        if self._activity:
+            self._activity.note_use()
 
     def stepped(self, engine: Any) -> None:
         lifetime.forget_unfinished_forwards(engine)
@@ -78,17 +79,12 @@ def _clear(allocator: allocators.Allocator) -> int:
 def attach(engine: Any, settings: Settings) -> list[str]:
     """Collective. Returns this part's items for the start-up line."""
     compat.require("step hook", (*steps.REQUIRED, *lifetime.REQUIRED, *inventory.REQUIRED), '"enabled": false')
-    items = cache.describe(settings.cache) + ["watch"] * settings.watch.enabled
-    hook = StepHook(
-        cache.CachePolicy(settings.cache, allocators.present()),
-        watch_for(engine, settings.watch) if settings.watch.enabled else None,
-        MonitorFeed() if items and engine.monitor.enabled else None,
-    )
+    hook = StepHook(engine, settings)
     steps.observe(engine, hook)
     lifetime.make_collectable(engine)
     _engines.add(engine)
     holdings.observe_errors(_report_out_of_memory)
-    return items
+    return hook.items
 
 
 def memory_stats(engine: Any) -> dict[str, Any]:
@@ -128,7 +124,7 @@ def _hook_of(engine: Any, caller: str) -> StepHook:
             "the model that Accelerate's prepare() returns, or a Trainer's model_wrapped."
         )
     # A stock engine has no hook, and gets one that counts nothing.
-    return steps.observer_of(engine) or StepHook(cache.CachePolicy(CacheSettings(policy="off"), ()))
+    return steps.observer_of(engine) or StepHook(engine, Settings(cache=CacheSettings(policy="off")))
 
 
 def _report_out_of_memory(error: BaseException) -> None:

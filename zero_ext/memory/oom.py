@@ -39,7 +39,7 @@ def describe(engines: Iterable[Any]) -> str:
             totals.setdefault(kind.replace("_", " "), Counter()).update(sizes)
     lines = [f"rank {dist.get_rank()} ran out of memory. It holds:"]
     for kind, sizes in totals.items():
-        places = ", ".join(f"{format_bytes(size)} on {device}" for device, size in sizes.items())
+        places = ", ".join(f"{format_bytes(size)} on {device}" for device, size in sizes.most_common())
         lines.append(f"  {kind}: {places or 'none'}")
     for title, items in holdings.describe().items():
         lines += [f"  {title}:{'' if items else ' none'}", *(f"    {item}" for item in items)]

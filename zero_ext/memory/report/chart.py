@@ -54,7 +54,7 @@ class Chart:
             y = self._y(level)
             yield f'<path class="grid" d="M{_LEFT} {y}H{_RIGHT}"/>'
             yield f'<text x="{_LEFT - 8}" y="{y + 4}" text-anchor="end">{self._level_label(level)}</text>'
-        for step in _ticks(self._first, self._last, binary=False):
+        for step in _ticks(self._first, self._last, binary=False, intervals=9):
             if self._first <= step <= self._last:
                 yield f'<text x="{self._x(step)}" y="{_BOTTOM + 26}" text-anchor="middle">{step:,}</text>'
         yield f'<text x="{(_LEFT + _RIGHT) / 2}" y="{_HEIGHT - 4}" text-anchor="middle">optimizer step</text>'
@@ -96,9 +96,9 @@ def _tip(text: str) -> str:
     return f"<title>{escape(printable(text))}</title>"
 
 
-def _ticks(low: float, high: float, binary: bool) -> list[int]:
-    """Two to six round whole numbers that span the range."""
-    least = max((high - low) / 4, 1)
+def _ticks(low: float, high: float, binary: bool, intervals: int = 4) -> list[int]:
+    """Round whole numbers, at least two, that span the range in about that many intervals or fewer."""
+    least = max((high - low) / intervals, 1)
     if binary:
         spacing = 2 ** math.ceil(math.log2(least))
     else:

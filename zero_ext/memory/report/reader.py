@@ -124,7 +124,7 @@ def _start(record: dict[str, Any], runs: dict[str, Run], path: Path) -> tuple[Ru
 
 
 def _add(record: dict[str, Any], rank: Rank) -> None:
-    """Unknown kinds of record and unknown fields are passed over: they may be added within a version."""
+    """Unknown fields are passed over: they may be added within a version."""
     kind = record["type"]
     if kind == "sample":
         step = _whole(record["step"])
@@ -141,6 +141,8 @@ def _add(record: dict[str, Any], rank: Rank) -> None:
         event = Event(_whole(record["step"]), kind, str(record["message"]))
         if event not in rank.events:
             rank.events.append(event)
+    else:
+        raise ValueError(kind)
 
 
 def _whole(value: Any) -> int:

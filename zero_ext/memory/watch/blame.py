@@ -12,8 +12,8 @@ from zero_ext.memory.watch.census import Census, Entry
 from zero_ext.memory.watch.paths import Link, Path, Role
 from zero_ext.memory.watch.trend import LEAST_NEW_TENSORS
 
-HARMLESS_BYTES_A_STEP = 256
-"""A list of detached losses grows, but would take years to matter."""
+SCALAR_BYTES = 16
+"""A list of detached losses grows, but so slowly that it does no harm."""
 
 
 class Holder(NamedTuple):
@@ -69,7 +69,7 @@ def growing_holders(before: Census, after: Census, steps: int, least_bytes: floa
             for root in tree.children.values()
             if grows(root)
             for nodes in _narrow([root], grows)
-            if nodes[-1].size > HARMLESS_BYTES_A_STEP * steps
+            if nodes[-1].size > SCALAR_BYTES * max(nodes[-1].tensors, 1)
             and nodes[-1].link.role is not Role.ROOT  # new variables, made once
             and all(node.link.role is not Role.BOUNDED for node in nodes)
         ]

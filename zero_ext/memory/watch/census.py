@@ -75,7 +75,8 @@ def holder_of(thing_id: int, kind: type) -> Path | None:
 
 def _subclasses(cls: type) -> Iterator[type]:
     yield cls
-    for subclass in cls.__subclasses__():
+    subclasses: list[type] = cls.__subclasses__()
+    for subclass in subclasses:
         yield from _subclasses(subclass)
 
 

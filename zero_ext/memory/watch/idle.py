@@ -13,42 +13,43 @@ IDLE_STEPS = 40
 
 
 @dataclass
-class _Engine:
-    reference: "weakref.ref[Any]"
+class Activity:
+    engine: "weakref.ref[Any]"
     replaced_at: int | None = None
     """The step at which a newer engine was built, if this one has not run since."""
     has_run: bool = False
 
+    def note_use(self) -> None:
+        self.replaced_at, self.has_run = None, True
+
 
 class IdleEngines:
     def __init__(self) -> None:
-        self._engines: dict[int, _Engine] = {}
+        self._activities: list[Activity] = []
 
-    def __bool__(self) -> bool:
-        return any(engine.reference() is not None for engine in self._engines.values())
+    def any_alive(self) -> bool:
+        return any(activity.engine() is not None for activity in self._activities)
 
-    def add(self, number: int, engine: Any, step: int) -> None:
-        self._engines = {key: old for key, old in self._engines.items() if old.reference() is not None}
-        for old in self._engines.values():
+    def add(self, engine: Any, step: int) -> Activity:
+        self._activities = [old for old in self._activities if old.engine() is not None]
+        for old in self._activities:
             # Engines that are built together, before any of them runs, are meant to live together.
             if old.has_run:
                 old.replaced_at, old.has_run = step, False
-        self._engines[number] = _Engine(weakref.ref(engine))
-
-    def used(self, number: int) -> None:
-        engine = self._engines[number]
-        engine.replaced_at, engine.has_run = None, True
+        self._activities.append(Activity(weakref.ref(engine)))
+        return self._activities[-1]
 
     def check(self, step: int) -> list[findings.Finding]:
-        for old in self._engines.values():
-            if old.replaced_at is not None and step - old.replaced_at >= IDLE_STEPS:
-                old.replaced_at = None
-                if (engine := old.reference()) is None:
-                    continue
+        for old in self._activities:
+            if old.replaced_at is None or step - old.replaced_at < IDLE_STEPS:
+                continue
+            old.replaced_at = None
+            if (engine := old.engine()) is None:
+                continue
+            path = holder_of(id(engine), type(engine))
+            if path is not None or not gc.isenabled():
+                for other in self._activities:  # one finding says enough
+                    other.replaced_at = None
                 size = sum(sizes.total() for sizes in inventory.held_bytes(engine).values())
-                path = holder_of(id(engine), type(engine))
-                if path is not None or not gc.isenabled():
-                    for other in self._engines.values():  # one finding says enough
-                        other.replaced_at = None
-                    return [findings.of_idle_engine(path, size, IDLE_STEPS)]
+                return [findings.of_idle_engine(path, size, IDLE_STEPS)]
         return []

@@ -6,7 +6,7 @@ from zero_ext.memory.watch import findings
 from zero_ext.memory.watch.blame import growing_holders
 from zero_ext.memory.watch.census import Census, take_census
 from zero_ext.memory.watch.findings import Finding
-from zero_ext.memory.watch.trend import BLOCKS, TENSORS, Trend
+from zero_ext.memory.watch.trend import BLOCKS, COUNTS, Trend
 
 _BLOCKS_TO_VERDICT = BLOCKS - 1
 _FIRST_REST_BLOCKS = 100
@@ -18,12 +18,12 @@ class Inquiry:
     """Watches at one time scale.
 
     Over a short time, longer batches and caches that are warming up look like growth too. So only an
-    inquiry that is ``patient`` reports bytes that no growing number of tensors or graph nodes explains.
+    inquiry that is ``patient`` acts on bytes; the others wait for a rising count of tensors or graphs.
     """
 
     def __init__(self, block_steps: int, patient: bool) -> None:
         self._trend = Trend(block_steps)
-        self.patient = patient
+        self._patient = patient
         self._baseline: Census | None = None
         self._suspected: dict[str, float] = {}
         self._blocks_to_wait = 0
@@ -35,7 +35,7 @@ class Inquiry:
             return []
         self._blocks_to_wait -= 1
         if self._baseline is None:
-            rates = self._trend.rates()
+            rates = {name: rate for name, rate in self._trend.rates().items() if self._patient or name in COUNTS}
             if self._is_news(rates):
                 self._baseline, self._suspected, self._blocks_to_wait = take_census(), rates, _BLOCKS_TO_VERDICT
             return []
@@ -66,17 +66,17 @@ class Inquiry:
 
     def _verdict(self, baseline: Census, rates: dict[str, float]) -> list[Finding]:
         steps = _BLOCKS_TO_VERDICT * self._trend.block_steps
-        lasting = {name: rate for name, rate in rates.items() if name != TENSORS and name in self._suspected}
+        lasting = [name for name in rates if name not in COUNTS and (name in self._suspected or not self._patient)]
         figure = next(iter(lasting), None)  # the samples list the most telling figure first
-        rate = lasting[figure] if figure else 0
+        rate = rates[figure] if figure else 0
         census = take_census(baseline.went_far)
-        holders = growing_holders(baseline, census, steps, rate * steps / 4 if self.patient and rate else None)
+        holders = growing_holders(baseline, census, steps, rate * steps / 4 if self._patient and rate else None)
         found = []
         for holder in holders[:_MOST_FINDINGS]:
             # What a graph has saved for its backward pass shows only in the allocator's figure.
             unmeasured = rate if holder.example.has_graph and len(holders) == 1 else 0
             found.append(findings.of_holder(holder, max(holder.growth / steps, unmeasured)))
-        if not found and figure and self.patient and rate >= _LEAST_UNEXPLAINED_BYTES_A_STEP:
+        if not found and figure and self._patient and rate >= _LEAST_UNEXPLAINED_BYTES_A_STEP:
             found.append(findings.of_no_holder(figure, rate))
         if census.cut_short:
             note = " The census reached its limit, so it may have missed a holder."

@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-TENSORS = "tensors"
+COUNTS = ("tensors", "graphs")
+"""All other figures are bytes."""
 BLOCKS = 4
 LEAST_NEW_TENSORS = 3
 LEAST_BYTES_A_STEP = 2048
@@ -51,7 +52,7 @@ class Trend:
         return {
             name: rate
             for name, rate in rates.items()
-            if (_count_grows(series[name]) if name == TENSORS else rate >= LEAST_BYTES_A_STEP and _grows(series[name]))
+            if (_count_grows(series[name]) if name in COUNTS else rate >= LEAST_BYTES_A_STEP and _grows(series[name]))
         }
 
     def has_risen(self, name: str) -> bool:
@@ -60,7 +61,7 @@ class Trend:
 
 
 def _count_grows(ranges: list[_Range]) -> bool:
-    """The count does not depend on the batch's size, and may rise in stairs."""
+    """A count does not depend on the batch's size, and may rise in stairs."""
     first, second, third, fourth = (block.floor for block in ranges)
     return first < third and second < fourth and fourth - first >= LEAST_NEW_TENSORS
 

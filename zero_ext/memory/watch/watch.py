@@ -12,19 +12,19 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext import control
+from zero_ext._deepspeed.inventory import graph_count
 from zero_ext.config import WatchSettings
 from zero_ext.errors import warn
 from zero_ext.memory.records import RecordFile
 from zero_ext.memory.watch.census import tensor_count
 from zero_ext.memory.watch.findings import Finding
-from zero_ext.memory.watch.idle import IdleEngines
+from zero_ext.memory.watch.idle import Activity, IdleEngines
 from zero_ext.memory.watch.inquiry import Inquiry
-from zero_ext.memory.watch.trend import TENSORS
 
 _watches: dict[Path, "Watch"] = {}
 
 
-def watch_for(engine: Any, settings: WatchSettings) -> "Watch":
+def watch_for(settings: WatchSettings) -> "Watch":
     """Collective: the ranks' files get the same name for the run."""
     run = [datetime.now(timezone.utc).isoformat(timespec="milliseconds")]
     if dist.get_world_size() > 1:
@@ -33,7 +33,6 @@ def watch_for(engine: Any, settings: WatchSettings) -> "Watch":
     folder = Path(settings.report_dir).expanduser().absolute()
     if folder not in _watches:
         _watches[folder] = Watch(folder, run[0])
-    _watches[folder].add_engine(engine)
     return _watches[folder]
 
 
@@ -42,8 +41,7 @@ class Watch:
 
     def __init__(self, folder: Path, run: str) -> None:
         self.findings: list[str] = []
-        self.idle_engines = IdleEngines()
-        self.engines_seen = 0
+        self._idle_engines = IdleEngines()
         self._rank = dist.get_rank()
         self._file = RecordFile(
             folder, self._rank, run=run, world_size=dist.get_world_size(), host=socket.gethostname()
@@ -56,14 +54,13 @@ class Watch:
         self._write_failed = False
         self._tensors_at_start = tensor_count()
 
-    def add_engine(self, engine: Any) -> None:
-        if not self.idle_engines:  # a new experiment in the same process
+    def add_engine(self, engine: Any) -> Activity:
+        if not self._idle_engines.any_alive():  # a new experiment in the same process
             self._named.clear()
             self.findings = []
         for inquiry in self._inquiries:
             inquiry.forget()
-        self.engines_seen += 1
-        self.idle_engines.add(self.engines_seen, engine, self._steps_seen)
+        return self._idle_engines.add(engine, self._steps_seen)
 
     def advance(self, engine_step: int) -> None:
         """With one engine the records carry its step numbers. With several they count the steps of all."""
@@ -77,12 +74,12 @@ class Watch:
             return
         # The allocators' caches are left out: they grow until they fit the longest batch, and that is no leak.
         watched = {name: figures[name] for name in ("device_live_bytes", "heap_live_bytes") if name in figures}
-        watched[TENSORS] = tensors
-        with_process = {**watched, "process_bytes": figures["process_bytes"] - figures.get("heap_cached_bytes", 0)}
+        watched["process_bytes"] = figures["process_bytes"] - figures.get("heap_cached_bytes", 0)
+        watched |= {"tensors": tensors, "graphs": graph_count()}
         try:
-            found = self.idle_engines.check(self._steps_seen)
+            found = self._idle_engines.check(self._steps_seen)
             for inquiry in self._inquiries:
-                found += inquiry.add(with_process if inquiry.patient else watched)
+                found += inquiry.add(watched)
         except Exception as error:
             self._inquiries = []
             _tell(f"the search for leaks on rank {self._rank} failed and is now off ({error!r}). Training goes on.")
