@@ -48,7 +48,7 @@ def generated(model):
 
 @on_ranks(2)
 def test_transformers_and_peft_use_it_through_the_config(tmp_path):
-    from transformers import AutoModelForCausalLM, HubertConfig, HubertModel
+    from transformers import AutoModelForCausalLM
     from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
     references = {tied: tiny_llama(tmp_path / str(tied), tied) for tied in (True, False)}
@@ -66,17 +66,18 @@ def test_transformers_and_peft_use_it_through_the_config(tmp_path):
             check_resizing(load(tied), reference)
         check_generate(load(True), references[True])
         check_dora_inside_a_gather(load(False), references[False])
-        # Its weights are initialised by rank 0 alone, in a gather nested in another.
-        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
-        with deepspeed.zero.Init(config_dict_or_path=notice.config):
-            hubert = HubertModel(HubertConfig(conv_dim=(8,) * 7, **sizes))
-        convolution = hubert.feature_extractor.conv_layers[1].conv.weight
-        with GatheredParameters(convolution, modifier_rank=0):
-            convolution.data.zero_()
-        for each in (*hubert.modules(), *hubert.parameters()):
-            each._is_hf_initialized = False
-        hubert._initialize_missing_keys(False)
-        assert in_shards(convolution).std() > 0.1
+        check_initialisation_by_rank_0_alone()
+    del notice  # Transformers holds it weakly
+
+
+def check_initialisation_by_rank_0_alone():
+    """HuBERT gathers each convolution again, inside a gather whose body only rank 0 runs."""
+    from transformers import AutoModel, HubertConfig
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 8}
+    model = AutoModel.from_config(HubertConfig(conv_dim=(8,) * 7, conv_pos_batch_norm=True, **sizes))
+    # Its Kaiming initialiser gives 0.29, and the layer's own 0.12.
+    assert in_shards(model.feature_extractor.conv_layers[1].conv.weight).std() > 0.2
 
 
 def check_resizing(model, reference):

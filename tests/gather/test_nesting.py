@@ -1,5 +1,6 @@
 import contextlib
 
+import deepspeed
 import pytest
 import torch.distributed as dist
 
@@ -16,6 +17,7 @@ from tests.gather.support import (
 )
 from tests.harness import on_ranks
 from zero_ext import GatheredParameters, ZeroExtWarning
+from zero_ext._deepspeed import compat
 from zero_ext.gather import GatherError
 
 
@@ -151,3 +153,21 @@ def test_blocks_may_end_in_the_order_in_which_they_began():
         each[1].bias.data.zero_()
     second.__exit__(None, None, None)
     assert_sound(model, reference)
+
+
+@on_ranks(2)
+def test_it_nests_with_stock_blocks():
+    model, reference = twins()
+    reference[0].bias.data.zero_()
+    with no_warning(), GatheredParameters(model):
+        with deepspeed.zero.GatheredParameters(model.parameters(), modifier_rank=1):
+            if on(1):
+                model[0].bias.data.zero_()
+        assert_whole(model, reference)
+    assert_sound(model, reference)
+    if not compat.has("deepspeed.runtime.zero.partition_parameters:DS_Z3_GATHERED_PARAM_CONTEXT_DEPTH_ATTR"):
+        pytest.skip("this DeepSpeed does not mark the parameters of an open block")
+    with deepspeed.zero.GatheredParameters(model.parameters()):
+        with GatheredParameters(model):
+            pass
+        assert_whole(model, reference)

@@ -1,10 +1,11 @@
 """Parameters that are stored in more than a plain shard: hpZ, quantized weights and NVMe."""
 
-import os
+from types import SimpleNamespace
 
 import deepspeed
 import pytest
 import torch
+from deepspeed.ops.op_builder import AsyncIOBuilder
 from deepspeed.utils import safe_get_full_fp32_param
 
 from tests.gather.support import (
@@ -83,9 +84,42 @@ def test_quantized_weights_are_read_as_stock_reads_them_and_keep_a_write():
     assert not resident(model)
 
 
-@pytest.mark.skipif(not os.environ.get("ZERO_EXT_TEST_NVME"), reason="needs libaio; set ZERO_EXT_TEST_NVME=1")
-@on_ranks(2, timeout=600)
+class FileHandle:
+    """A mock for DeepSpeed's compiled NVMe driver, over ordinary files. The swappers above it are the real ones."""
+
+    def __init__(self, **_):
+        self.pending = []
+
+    def async_pread(self, buffer, path, offset):
+        self.pending.append((buffer, path, "rb"))
+        return 0
+
+    def async_pwrite(self, buffer, path, offset):
+        self.pending.append((buffer, path, "wb"))
+        return 0
+
+    def wait(self):
+        done, self.pending = self.pending, []
+        for buffer, path, mode in done:
+            with open(path, mode) as file:
+                (file.readinto if mode == "rb" else file.write)(buffer.detach().view(torch.uint8).numpy())
+        return len(done)
+
+    def new_cpu_locked_tensor(self, numel, like):
+        return like.new_zeros(numel)
+
+    def free_cpu_locked_tensor(self, tensor):
+        pass
+
+    def is_pinned(self, tensor):
+        return True
+
+
+@on_ranks(2)
 def test_nvme_offload_keeps_a_write_through_a_step(tmp_path):
+    if not compat.has("deepspeed.utils.pin_memory"):
+        pytest.skip("this DeepSpeed offloads to NVMe only from memory that a GPU has pinned")
+    AsyncIOBuilder.load = lambda *_, **__: SimpleNamespace(aio_handle=FileHandle)
     nvme = {"device": "nvme", "nvme_path": str(tmp_path)}
     zero = {
         "offload_param": {**nvme, "buffer_count": 5, "buffer_size": 2**20, "max_in_cpu": 0},

@@ -97,11 +97,13 @@ def test_prefetches_left_by_an_early_exit_are_read_written_and_later_released(tr
     with torch.no_grad():
         for stop in (None, None, None, 1):
             engine(inputs(engine), stop)
-        assert engine.module[1].weight.ds_status.name == "INFLIGHT"
+        assert {param.ds_status.name for param in engine.parameters()} >= {"INFLIGHT", "AVAILABLE"}
+        prefetched = occupied(engine)
         read_everything(engine)
         with GatheredParameters(engine, modifier_rank=0):
-            engine.module[1].weight.zero_()
-        reference[1].weight.zero_()
+            for param in [*engine.parameters(), *reference.parameters()]:
+                param.mul_(2)
+        assert occupied(engine) == prefetched
         torch.testing.assert_close(engine(inputs(engine)), reference(inputs(engine)))
     assert not occupied(engine)
 

@@ -26,6 +26,9 @@ _WHOLE, _ABSENT, _IN_FLIGHT = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVA
 # an entry in ``ds_active_sub_modules``, which TRL clears and which leaf modules ignore.
 _PIN = object()
 
+# Newer releases set these while DeepCompile or a stock GatheredParameters block needs the parameter whole.
+_CLAIMS = ("_ds_z3_eager_fallback_owner", "_ds_z3_gathered_param_context_depth")
+
 
 def is_sharded(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "ds_tensor", None) is not None
@@ -95,8 +98,8 @@ class Loan:
 
     def _engine_expects_it(self) -> bool:
         param = self.param
-        claimed_by_compiler = getattr(param, "_ds_z3_eager_fallback_owner", None) is not None
-        return bool(param.ds_persist or self._external or claimed_by_compiler or _prefetches_with(param) is not None)
+        claimed = any(getattr(param, claim, None) for claim in _CLAIMS)
+        return bool(param.ds_persist or self._external or claimed or _prefetches_with(param) is not None)
 
 
 class _Arrived:
