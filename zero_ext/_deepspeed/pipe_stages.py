@@ -86,6 +86,12 @@ def is_reentrant(checkpoint: Any) -> bool:
     return checkpoint is not checkpointing.non_reentrant_checkpoint
 
 
+def reentrant_twin(checkpoint: Any) -> Any:
+    """DeepSpeed's non-reentrant function recomputes in the middle of a layer's backward pass, after which
+    ZeRO-3 releases the weights that the layer is about to use."""
+    return checkpoint if is_reentrant(checkpoint) else checkpointing.checkpoint
+
+
 def only_recomputes(checkpoint: Any) -> bool:
     """Whether this is one of DeepSpeed's two checkpoint functions, with none of the options that move activations."""
     stock = checkpoint in (checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint)

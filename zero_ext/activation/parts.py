@@ -16,7 +16,7 @@ from zero_ext._deepspeed.sharding_context import after_first_sharding, sharding_
 from zero_ext.activation.agreement import Agreement
 from zero_ext.activation.rebinding import rebind
 from zero_ext.config import Settings
-from zero_ext.errors import warn
+from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
 
@@ -61,6 +61,8 @@ def begin_sharding(context: Any, settings: Settings) -> None:
 
 def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
     switch_on(settings)
+    if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (settings.enabled and settings.pipeline.enabled):
+        raise ConfigError("A module with several stages per rank needs zero_ext.enabled and zero_ext.pipeline.enabled.")
     if not settings.enabled:
         return stock_initialize()
     compat.check_release()

@@ -3,15 +3,14 @@
 import sys
 from types import ModuleType
 
+# zero_ext's own names stay as they are. The others are large, and never import DeepSpeed.
+_PASSED_OVER = {"zero_ext", "torch", "sympy", "mpmath", "numpy", *sys.stdlib_module_names}
 
-def rebind(old: type, new: type) -> list[tuple[dict[str, object], str]]:
-    """Point every module-level name for ``old`` at ``new``, and return the names. zero_ext's own stay."""
-    bindings = []
+
+def rebind(old: type, new: type) -> None:
+    """Point every module-level name for ``old`` at ``new``."""
     for module_name, module in list(sys.modules.items()):
         # Lazy modules run code on attribute access, so read their namespaces directly.
-        if issubclass(type(module), ModuleType) and module_name.partition(".")[0] != "zero_ext":
+        if issubclass(type(module), ModuleType) and module_name.partition(".")[0] not in _PASSED_OVER:
             namespace = object.__getattribute__(module, "__dict__")
-            bindings += [(namespace, name) for name, value in list(namespace.items()) if value is old]
-    for namespace, name in bindings:
-        namespace[name] = new
-    return bindings
+            namespace.update({name: new for name, value in list(namespace.items()) if value is old})

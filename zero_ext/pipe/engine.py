@@ -14,7 +14,7 @@ from zero_ext import control
 from zero_ext._deepspeed import pipe_stages
 from zero_ext._deepspeed.pipe_engine import OpenDualPipeVEngine, OpenEngine
 from zero_ext.config import PipelineSettings, parse_section
-from zero_ext.errors import ZeroExtError
+from zero_ext.errors import ZeroExtError, warn
 from zero_ext.pipe import failure, schedules, support
 from zero_ext.pipe.data import Feed, is_spent
 from zero_ext.pipe.executor import Executor, Wiring
@@ -206,6 +206,9 @@ class PipelineEngine(OpenEngine):
         splits = self._splits and self.schedule_name not in ("1f1b", "interleaved")
         if splits and pipe_stages.only_recomputes(checkpoint):
             return functools.partial(checkpoint_any, checkpoint_once, False)
+        if self.zero_optimization_partition_weights() and not pipe_stages.is_reentrant(checkpoint):
+            warn("use_reentrant false does not work under ZeRO-3, so the layers are checkpointed reentrantly.")
+            checkpoint = pipe_stages.reentrant_twin(checkpoint)
         trains = any(parameter.requires_grad for parameter in self.module.parameters())
         return functools.partial(checkpoint_any, checkpoint, trains and pipe_stages.is_reentrant(checkpoint))
 

@@ -13,6 +13,8 @@ from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
 
 TICKS = {F: 1, B: 2, I: 1, W: 1}
+# A blocking receive waits until one of the next two actions needs it. Earlier costs memory, later adds bubbles.
+_LOOKAHEAD = 2
 
 
 class Message(NamedTuple):
@@ -75,6 +77,12 @@ def lower(actions: Sequence[Sequence[Action]], placement: Placement, latency: in
     ends: dict[int, int] = {}
     arrivals: dict[Message, int] = {}
     offered: list[Transfer] = []
+
+    def can_block_for(transfer: Transfer) -> bool:
+        done = len(starts[transfer.receiver])
+        soon = (needed_by(action, placement.stages) for action in actions[transfer.receiver][done : done + _LOOKAHEAD])
+        return transfer.sender not in ends and transfer.receiver not in ends and transfer.message in soon
+
     left, tick, last_event = sum(map(len, actions)), 0, 0
     while True:
         for rank in [rank for rank, end in ends.items() if end == tick]:
@@ -90,8 +98,7 @@ def lower(actions: Sequence[Sequence[Action]], placement: Placement, latency: in
         due: list[Transfer] = []
         waiting: list[Transfer] = []
         for transfer in offered:
-            both_free = transfer.sender not in ends and transfer.receiver not in ends
-            (due if both_free or latency is not None else waiting).append(transfer)
+            (due if latency is not None or can_block_for(transfer) else waiting).append(transfer)
         offered = waiting
         arrivals.update((transfer.message, tick + (latency or 0)) for transfer in due)
         _post(due, programs)

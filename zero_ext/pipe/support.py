@@ -10,7 +10,7 @@ from zero_ext.pipe import schedules
 from zero_ext.pipe.module import placement_of
 
 # Features that hook into stock's executor, or into the parts of the engine that ours leaves out.
-_STOCK_ONLY = (
+STOCK_ONLY = (
     "compile.deepcompile",
     "zero_optimization.zenflow",
     "zero_optimization.reflow",
@@ -23,7 +23,7 @@ _STOCK_ONLY = (
     "amp.enabled",
 )
 # These build process groups or run checks over all ranks, across stages.
-_NOT_WITH_SHARDED_STAGES = (
+NOT_WITH_SHARDED_STAGES = (
     "zero_optimization.zero_quantized_weights",
     "zero_optimization.zero_quantized_nontrainable_weights",
     "zero_optimization.zero_quantized_gradients",
@@ -31,8 +31,8 @@ _NOT_WITH_SHARDED_STAGES = (
     "zero_optimization.pipeline_loading_checkpoint",
     "zero_optimization.offload_optimizer.super_offload",
 )
-_GROUP_SIZES = ("zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size")
-_OFFLOADS = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
+GROUP_SIZES = ("zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size")
+OFFLOADS = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
 _OFF = '"pipeline": {"enabled": false}'
 
 
@@ -50,7 +50,7 @@ def schedule_for(module: Any, settings: PipelineSettings) -> str:
 
 def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineSettings) -> str | None:
     """The setting that needs stock's executor, if any. Refuses a job that needs both executors."""
-    feature = next((path for path in _STOCK_ONLY if _is_on(config, path)), None)
+    feature = next((path for path in STOCK_ONLY if _is_on(config, path)), None)
     schedule = schedule_for(module, settings)
     if feature and (zero_stage > 1 or schedule not in ("1f1b", "dualpipev")):
         wanted = f"ZeRO-{zero_stage}" if zero_stage > 1 else f"the schedule {schedule}"
@@ -70,9 +70,9 @@ def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: b
             f"part. Set zero_ext.pipeline.schedule to {schedules.schedules_for(placement)[0]}, or use ZeRO-2."
         )
     if stage > 1:
-        refused = [path for path in _NOT_WITH_SHARDED_STAGES if _is_on(config, path)]
-        refused += [path for path in _GROUP_SIZES if (_setting(config, path) or 0) > 1]
-        refused += [f"{path} nvme" for path in _OFFLOADS if _setting(config, path) == "nvme"]
+        refused = [path for path in NOT_WITH_SHARDED_STAGES if _is_on(config, path)]
+        refused += [path for path in GROUP_SIZES if (_setting(config, path) or 0) > 1]
+        refused += [f"{path} nvme" for path in OFFLOADS if _setting(config, path) == "nvme"]
         if refused:
             raise ConfigError(f"A pipeline with ZeRO-{stage} does not support {', '.join(refused)}. Remove it.")
     if experts and stage == 3:

@@ -1,0 +1,133 @@
+"""Schedules, plans and the simulator. None of this needs a rank."""
+
+import math
+import subprocess
+import sys
+
+import pytest
+
+from zero_ext import ConfigError
+from zero_ext.pipe.plan import Exchange, PlanError, lower
+from zero_ext.pipe.schedules import (
+    EVALUATION,
+    SCHEDULES,
+    Action,
+    B,
+    F,
+    Placement,
+    check_fit,
+    placement_for,
+    unsplit,
+)
+from zero_ext.pipe.simulator import OVERLAP_LATENCY, all_actions, prove, proven_program, simulate
+
+
+def proven(name, placement, count, whole=False):
+    actions = all_actions(name, placement, count)
+    for latency in (None, OVERLAP_LATENCY):
+        programs = lower(list(map(unsplit, actions)) if whole else actions, placement, latency).programs
+        prove(programs, placement, count, training=name != EVALUATION)
+        assert [[step for step in program if isinstance(step, Action)] for program in programs] == (
+            list(map(unsplit, actions)) if whole else actions
+        )
+
+
+def least_count(name, ranks):
+    return {"interleaved": ranks, "dualpipev": 2 * ranks}.get(name, 3)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_no_deadlock_on_1_to_64_ranks(name):
+    for ranks in range(1, 65):
+        if least_count(name, ranks) <= 3 or ranks <= 17 or ranks in (31, 32, 48, 63, 64):
+            proven(name, placement_for(name, ranks), least_count(name, ranks))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_no_deadlock_for_any_count(name):
+    for ranks in range(1, 7):
+        for count in range(1, 4 * ranks + 2):
+            placement = placement_for(name, ranks, stages_per_rank=2 + count % 3)
+            proven(EVALUATION, placement, count)
+            try:
+                check_fit(name, placement, count)
+            except ConfigError:
+                continue
+            proven(name, placement, count)
+            if name == "dualpipev":
+                proven(name, placement, count, whole=True)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8, 16])
+def test_figures_match_the_published_formulas(ranks):
+    """Idle ticks, where a stage's forward pass takes one, and the most stage activations that a rank holds."""
+    count = 4 * ranks
+    published = {
+        "1f1b": (3 * (ranks - 1), ranks),
+        "zb1p": (ranks - 1, ranks),
+        "interleaved": (3 * (ranks - 1), 3 * ranks - 1),
+        "zbv": (ranks - 1, 2 * ranks),
+    }
+    for name, expected in published.items():
+        figures = simulate(name, placement_for(name, ranks), count)
+        assert (figures.ticks - figures.busy_ticks, max(figures.stages_in_flight)) == expected, name
+
+    placement = placement_for("dualpipev", ranks)
+    assert max(simulate("dualpipev", placement, count).stages_in_flight) == 2 * ranks + 1
+    # DualPipeV's formula assumes that ranks exchange in step, as they do here without overlap.
+    assert lower(all_actions("dualpipev", placement, count), placement, None).ticks - 6 * count == 2 * (ranks - 1)
+
+    half = simulate("v_half", placement, count)
+    assert half.peak_activations == math.ceil((ranks + 1) / 2)
+    assert half.ticks - half.busy_ticks < 6 * (ranks - 1)  # 1F1B's bubble, in these half-size stages' ticks
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_neither_bubble_nor_memory_grows_with_the_count(name):
+    few, many = (simulate(name, placement_for(name, 4), count) for count in (16, 160))
+    assert (few.ticks - few.busy_ticks, few.stages_in_flight) == (many.ticks - many.busy_ticks, many.stages_in_flight)
+
+
+def test_a_large_plan_is_cached():
+    arguments = "1f1b", Placement(64), 512, 0, True, True
+    assert proven_program(*arguments) is proven_program(*arguments)
+
+
+def two_rank_programs():
+    placement = Placement(2)
+    return placement, lower(all_actions("1f1b", placement, 3), placement, None).programs
+
+
+def test_the_simulator_finds_a_deadlock_that_gloo_would_forgive():
+    placement, programs = two_rank_programs()
+    for program in programs:  # both ranks now send before they receive
+        index = next(i for i, step in enumerate(program) if isinstance(step, Exchange) and step.sends and step.receives)
+        program[index : index + 1] = [Exchange(program[index].sends, ()), Exchange((), program[index].receives)]
+    with pytest.raises(PlanError, match="deadlocks"):
+        prove(programs, placement, 3)
+
+
+def test_the_simulator_finds_transfers_that_cross():
+    placement, programs = two_rank_programs()
+    first, second = [i for i, step in enumerate(programs[1]) if isinstance(step, Exchange) and step.receives][:2]
+    programs[1][first] = Exchange((), programs[1][second].receives)
+    with pytest.raises(PlanError, match="delivers"):
+        prove(programs, placement, 3)
+
+
+def test_the_simulator_finds_work_left_out():
+    placement, programs = two_rank_programs()
+    programs[0].pop()
+    with pytest.raises(PlanError, match="undone"):
+        prove(programs, placement, 3)
+
+
+def test_the_planner_refuses_a_schedule_that_waits_for_itself():
+    actions = [[Action(B, 0, 0), Action(F, 0, 0)], [Action(F, 1, 0), Action(B, 1, 0)]]
+    with pytest.raises(PlanError, match="deadlocks"):
+        lower(actions, Placement(2), None)
+
+
+def test_planning_needs_no_torch():
+    code = "import sys, zero_ext.pipe.simulator; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

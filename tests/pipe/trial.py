@@ -1,0 +1,207 @@
+"""A pipeline engine side by side with the same model unsplit, in one process and in fp32."""
+
+import copy
+
+import deepspeed
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from deepspeed.pipe import TiedLayerSpec
+from torch import nn
+
+import zero_ext
+from zero_ext.pipe.schedules import SCHEDULES, placement_for
+
+WIDTH, VOCAB = 12, 23
+ALL_SCHEDULES = list(SCHEDULES)
+PRECISIONS = {
+    "fp32": {},
+    "bf16": {"bf16": {"enabled": True}},
+    "bf16_wide": {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}},
+    "fp16": {"fp16": {"enabled": True, "loss_scale": 256}},
+    "autocast": {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}},
+}
+TOLERANCES = {"fp32": 2e-4, "bf16": 0.08, "bf16_wide": 0.08, "fp16": 0.02, "autocast": 0.08}
+
+
+class Block(nn.Module):
+    def __init__(self, width=WIDTH):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(width), nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        return x + self.down(torch.tanh(self.up(self.norm(x))))
+
+
+class Around(nn.Module):
+    """A layer between two functions, which decide what crosses a boundary."""
+
+    def __init__(self, layer, before=None, after=None):
+        super().__init__()
+        self.layer, self.before, self.after = layer, before, after
+
+    def forward(self, x):
+        y = self.layer(self.before(x) if self.before else x)
+        return self.after(y) if self.after else y
+
+
+class Shared(TiedLayerSpec):
+    """Ties a layer that already exists."""
+
+    def __init__(self, layer, forward_fn=None):
+        super().__init__("shared", type(layer), forward_fn=forward_fn)
+        self.layer = layer
+
+    def build(self, log=False):
+        return self.layer
+
+
+def language_layers(stages, pack=None, unpack=None):
+    """At least one block to a stage, between an embedding and a head."""
+    layers = [nn.Embedding(VOCAB, WIDTH), *(Block() for _ in range(2 * stages - 2)), nn.Linear(WIDTH, VOCAB, False)]
+    if pack or unpack:
+        last = len(layers) - 1
+        return [Around(layer, unpack if i else None, pack if i < last else None) for i, layer in enumerate(layers)]
+    return layers
+
+
+def token_loss(logits, labels):
+    return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+
+
+def project(embedding, hidden):
+    return F.linear(hidden, embedding.weight)
+
+
+def tokens(count, seed=0, lengths=(5,), size=2):
+    generator = torch.Generator().manual_seed(seed)
+    shapes = [(2, size, lengths[index % len(lengths)]) for index in range(count)]
+    return [tuple(torch.randint(VOCAB, shape, generator=generator)) for shape in shapes]
+
+
+def module_for(schedule, layers, ranks=None, **options):
+    options = {"partition_method": "uniform", **options}
+    if "topology" not in options:
+        options["num_stages"] = ranks or dist.get_world_size()
+    if placement_for(schedule, 1).v_shaped:
+        if not hasattr(deepspeed.pipe, "DualPipeVModule"):
+            pytest.skip("this DeepSpeed has no DualPipeVModule")
+        return deepspeed.pipe.DualPipeVModule(layers, **options)
+    if schedule == "interleaved":
+        return zero_ext.PipelineModule(layers, **{"stages_per_rank": 2, **options})
+    return deepspeed.PipelineModule(layers, **options)
+
+
+def initialize(stock=False, **arguments):
+    try:
+        return (deepspeed if stock else zero_ext).initialize(**arguments)[0]
+    except zero_ext.ZeroExtError as error:
+        if "lacks" in str(error) and deepspeed.__version__ != "0.20.3":
+            pytest.skip(str(error))
+        raise
+
+
+def whole(parameter):
+    with zero_ext.GatheredParameters(parameter):
+        return parameter.detach().to("cpu", torch.float32, copy=True)
+
+
+class Trial:
+    def __init__(
+        self,
+        schedule="1f1b",
+        *,
+        ranks=None,
+        count=None,
+        layers=language_layers,
+        loss_fn=token_loss,
+        tied=False,
+        zero=0,
+        precision="fp32",
+        clip=0.0,
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.5),
+        overlap=False,
+        config=None,
+        stock=False,
+        seed=0,
+        training_data=None,
+        **module_options,
+    ):
+        ranks = ranks or dist.get_world_size()
+        self.count, self.loss_fn, self.clip = count or 2 * ranks, loss_fn, clip
+        self.tolerance = TOLERANCES[precision]
+        torch.manual_seed(seed)
+        self.layers = layers(ranks * module_options.get("stages_per_rank", placement_for(schedule, 1).stages_per_rank))
+        specs = list(self.layers)
+        if tied:
+            self.layers[-1].weight = self.layers[0].weight
+            specs[0], specs[-1] = Shared(self.layers[0]), Shared(self.layers[0], project)
+        self.reference = copy.deepcopy(nn.Sequential(*self.layers))
+        self.reference_optimizer = optimizer(list(self.reference.parameters()))
+        twins = list(zip(nn.Sequential(*self.layers).parameters(), self.reference.parameters(), strict=True))
+
+        module = module_for(schedule, specs, ranks, loss_fn=loss_fn, **module_options)
+        held = set(module.parameters())
+        self.twins = [(mine, theirs, theirs.detach().clone()) for mine, theirs in twins if mine in held]
+        sharding = {"stage": zero, "reduce_bucket_size": 500, "stage3_param_persistence_threshold": WIDTH}
+        config = dict(config or {})
+        self.config = {
+            "train_micro_batch_size_per_gpu": 2,
+            "gradient_accumulation_steps": self.count,
+            "gradient_clipping": clip,
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+            "zero_optimization": {**sharding, **config.pop("zero_optimization", {})},
+            **({} if stock else {"zero_ext": {"pipeline": {"schedule": schedule, "overlap": overlap}}}),
+            **PRECISIONS[precision],
+            **config,
+        }
+        self.engine = initialize(
+            stock,
+            model=module,
+            optimizer=optimizer(list(module.parameters())),
+            config=self.config,
+            training_data=training_data,
+        )
+        self.replica, self.replicas = self.engine.grid.data_parallel_id, self.engine.dp_world_size
+
+    def data(self, seed=0, **options):
+        """Each replica's own micro-batches."""
+        return [tokens(self.count, 100 * seed + replica, **options) for replica in range(self.replicas)]
+
+    def reference_loss(self, data):
+        losses = [self.loss_fn(self.reference(inputs), labels) for batches in data for inputs, labels in batches]
+        return sum(losses) / len(losses)
+
+    def step_reference(self, data):
+        loss = self.reference_loss(data)
+        loss.backward()
+        self.reference_norm = nn.utils.clip_grad_norm_(self.reference.parameters(), self.clip or float("inf"))
+        self.reference_optimizer.step()
+        self.reference_optimizer.zero_grad()
+        return loss.item()
+
+    def step(self, data=None, feed=iter):
+        """Train both on ``data``, and compare the losses and everything that the weights have learnt so far."""
+        data = data or self.data(self.engine.global_steps)
+        loss = self.engine.train_batch(feed(data[self.replica]))
+        assert loss.item() == pytest.approx(self.step_reference(data), rel=self.tolerance)
+        self.check_weights()
+        return loss
+
+    def check_weights(self):
+        for mine, theirs, start in self.twins:
+            # The weight's own rounding is no error of the update.
+            rounding = start.norm() * torch.finfo(mine.dtype).eps
+            error = (whole(mine) - theirs.detach()).norm()
+            assert error <= self.tolerance * (theirs.detach() - start).norm() + rounding, (mine.shape, error)
+
+    def run(self, steps=2):
+        for _ in range(steps):
+            self.step()
+
+
+def adam(parameters):
+    """Its large epsilon keeps rounding noise in a tiny gradient from becoming a full step."""
+    return torch.optim.Adam(parameters, lr=0.05, eps=1e-3)
