@@ -91,20 +91,19 @@ def _walk(batches: list[Batch], modifier_rank: int | None, settings: GatherSetti
             continue
         transaction = Transaction(params, unsharded, modifier_rank, settings, hash((series, number)))
         transaction.begin()
-        stopped: tuple[BaseException | None, ...] = ()
+        last, failure = number == len(batches) - 1, None
         try:
             yield batch
         except _Stop as stop:
-            stopped = stop.args
+            last, failure = True, stop.args[0]
         except BaseException as error:
             transaction.end(error)
             if transaction.writes:
                 reports.warn_once(transaction.site, _LEFT_EARLY)
             raise
-        if stopped:
-            transaction.end(stopped[0])
+        transaction.end(failure, last)
+        if last:
             return
-        transaction.end(None, last=number == len(batches) - 1)
 
 
 def _whole_bytes(tensor: Any) -> int:

@@ -163,7 +163,9 @@ class Transaction:
         note = Note(Move.LEAVE, last=last, wrote_undeclared=wrote, unsharded_before=self._unsharded_sum)
         votes = self.parties.leave(note._replace(unsharded_after=_sum_of_checksums(self._unsharded)))
         writers = [team.name(rank) for team, rank, note in votes if note.wrote_undeclared]
-        return writers or [_this_rank()] * wrote, _drifted_apart([note for _, _, note in votes])
+        if wrote and not votes:
+            writers = [_this_rank()]
+        return writers, _drifted_apart([note for _, _, note in votes])
 
     def _commit(self) -> None:
         if not self._together:
