@@ -36,7 +36,7 @@ def run_ranks(world, function, *args, timeout=120, **kwargs):
     with tempfile.TemporaryDirectory() as folder:
         pipes = [CONTEXT.Pipe() for _ in range(world)]
         processes = [
-            CONTEXT.Process(target=_rank_main, args=(rank, world, folder, call, pipes[rank][1]), daemon=True)
+            CONTEXT.Process(target=_rank_main, args=(rank, world, folder, call, pipes[rank][1]))
             for rank in range(world)
         ]
         try:

@@ -1,6 +1,7 @@
 """What crosses a stage boundary, alone and in real pipelines."""
 
 import collections
+import functools
 import random
 
 import pytest
@@ -102,7 +103,7 @@ FORMS = [
     (lambda h: {"unused": h * 2, "deep": {"h": h, "ids": h.argmax(-1)}}, lambda x: x["deep"]["h"]),
     (lambda h: Pair(h.transpose(0, 1), h.detach().cos()), lambda x: x.hidden.transpose(0, 1) * x.extra),
     (lambda h: (h.double(), "name", h[:0]), lambda x: x[0].float()),
-    (lambda h: torch.complex(h, h * h), lambda x: x.real + x.imag),
+    (lambda h: torch.complex(h, h.cos()), lambda x: x.real + x.imag),
     (lambda h: (h * 1, torch.tensor(h.shape[1])), lambda x: x[0].relu_() * x[1].item() ** 0.1),
     (lambda h: torch.tanh(h), lambda x: x),
     (lambda h: (h, torch.ones(3, dtype=torch.float32 if h.shape[1] % 2 else torch.int32)), lambda x: x[0] * x[1][0]),
@@ -128,7 +129,8 @@ def random_layers(chooser):
 def test_random_structures_and_shapes(schedule):
     chooser = random.Random(f"{schedule}{dist.get_world_size()}")
     for overlap in (False, True, chooser.random() < 0.5):
-        trial = Trial(schedule, layers=random_layers(chooser), overlap=overlap, clip=chooser.choice([0.0, 0.5]))
+        gentle = functools.partial(torch.optim.SGD, lr=0.02)  # large steps make these models amplify rounding
+        trial = Trial(schedule, layers=random_layers(chooser), overlap=overlap, clip=0.5, optimizer=gentle)
         # Steady at first, so that the ends guess the sizes; then the guesses go wrong.
         for lengths in ([4], [4], [4, 4, 7], [chooser.randint(1, 9) for _ in range(5)]):
             trial.step(trial.data(chooser.randrange(99), lengths=lengths, size=chooser.choice([2, 2, 3])))

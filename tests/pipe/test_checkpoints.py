@@ -58,7 +58,7 @@ def test_no_file_names_a_plugin_class(zero):
 @pytest.mark.any_device
 @pytest.mark.parametrize(
     ("schedule", "zero", "precision"),
-    [("1f1b", 2, "fp32"), ("1f1b", 3, "bf16"), ("interleaved", 3, "fp32"), ("dualpipev", 3, "fp16")],
+    [("zbv", 0, "bf16"), ("1f1b", 2, "fp32"), ("1f1b", 3, "bf16"), ("interleaved", 3, "fp32"), ("dualpipev", 3, "fp16")],
 )
 @on_ranks(4)
 def test_sharded_pipelines_resume_exactly(schedule, zero, precision):

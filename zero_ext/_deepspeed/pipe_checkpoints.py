@@ -58,7 +58,8 @@ class CheckpointMethods(PipelineEngine):
         return path, client_state
 
     def _load_optimizer(self, stock: Callable[..., None], with_state: bool, *args: Any, **kwargs: Any) -> None:
-        if self._layers_moved:
+        # Without ZeRO, stock gives its bf16 optimizer one rank's state where it expects a list of all.
+        if self._layers_moved or (self.using_bf16_optimizer and args and isinstance(args[0], dict)):
             pipe_relocation.load_by_name(self, self._curr_ckpt_path, with_state)
         else:
             stock(*args, **kwargs)

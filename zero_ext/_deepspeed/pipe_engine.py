@@ -92,6 +92,8 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
         # By name, since DualPipeVEngine's constructor refuses setups that only its own executor cannot run.
         PipelineEngine.__init__(self, *args, **kwargs)
         pipe_norm.count_untied_parameters(self.module)
+        if self.zero_optimization_partition_weights():
+            pipe_sharding.declare_tied_uses(self.module)
         sharded = self.zero_optimization_partition_gradients()
         self._gradients = pipe_gradients.ShardedGradients() if sharded else pipe_gradients.WholeGradients()
         self._timing = bool(self.wall_clock_breakdown())

@@ -102,18 +102,19 @@ def _read(engine: Any, folder: str, wanted: set[str]) -> tuple[dict[str, list[_P
         if int(label) % grid.get_slice_parallel_world_size() != grid.get_slice_parallel_rank():
             continue
         checkpoint = engine.checkpoint_engine.load(path, map_location="cpu")
-        if (groups := _saved_groups(checkpoint)) is None:
+        shards = glob.glob(os.path.join(glob.escape(folder), f"*zero_pp_rank_*_mp_rank_{label}_optim_states.pt"))
+        shards.sort(key=lambda shard: int(re.findall(r"zero_pp_rank_(\d+)", shard)[-1]))
+        groups = _saved_groups(checkpoint) or []
+        if not (groups or shards):
             raise ZeroExtError(
                 "This checkpoint places the layers differently, and does not name its optimizer's parameters. "
                 "Load it with load_optimizer_states=False, or save it again through zero_ext with its own module."
             )
-        missing = {name for group in groups for name, _ in group} & wanted - set(found)
-        shards = glob.glob(os.path.join(glob.escape(folder), f"*zero_pp_rank_*_mp_rank_{label}_optim_states.pt"))
-        shards.sort(key=lambda shard: int(re.findall(r"zero_pp_rank_(\d+)", shard)[-1]))
+        missing = ({name for group in groups for name, _ in group} or wanted) & wanted - set(found)
         pieces = defaultdict(list)
-        for shard in ([None] if checkpoint.get("optimizer") else shards) if missing else []:
-            saved = checkpoint.get("optimizer") or engine.checkpoint_engine.load(shard, "cpu")["optimizer_state_dict"]
-            for name, piece in _pieces_in(saved, groups, len(shards) if shard else 1):
+        for shard in (shards or [""]) if missing else []:
+            saved = engine.checkpoint_engine.load(shard, "cpu")["optimizer_state_dict"] if shard else checkpoint["optimizer"]
+            for name, piece in _pieces_in(saved, groups, len(shards) or 1):
                 if name in missing:
                     pieces[name].append(piece)
         found.update(pieces)

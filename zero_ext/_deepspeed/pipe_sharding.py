@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.runtime.pipe.module import PipelineModule
+from deepspeed.runtime.pipe.module import PipelineModule, TiedLayerSpec
 from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator
 
 from zero_ext._deepspeed.overrides import overridden
+from zero_ext._deepspeed.pipe_stages import show_stage, stages_per_rank
 from zero_ext.control import accelerator_device
 from zero_ext.errors import ZeroExtError
 
@@ -74,6 +75,19 @@ def _synchronize_tied_weights(module: Any, stock: Callable[[Any], None] | None =
 
 
 synchronize_tied_shards = _synchronize_tied_weights
+
+
+def declare_tied_uses(module: Any) -> None:
+    """A tied layer's ``forward_fn`` uses its weights outside its own forward pass, and so without ZeRO's hooks.
+
+    ZeRO notices such a use only if the weights happen to be sharded at that moment.
+    """
+    for index in range(stages_per_rank(module)):
+        show_stage(module, index)
+        for spec in module._layer_specs[module._local_start : module._local_stop]:
+            if getattr(spec, "forward_fn", None) and isinstance(spec, TiedLayerSpec):
+                for parameter in module.tied_modules[spec.key].parameters():
+                    partition_parameters.register_external_parameter(module, parameter)
 
 
 def sharded_beyond_stage(module: Any) -> bool:
