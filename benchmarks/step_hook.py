@@ -30,6 +30,7 @@ from zero_ext._deepspeed.steps import observer_of
 from zero_ext.config import format_bytes
 from zero_ext.control import accelerator_device
 from zero_ext.memory import allocators
+from zero_ext.memory.host import resident_bytes
 
 VOCABULARY, DEPTH = 256, 6
 WARM_UP_STEPS, TIMED_STEPS = 3, 10
@@ -134,7 +135,7 @@ def take_turn(section: dict[str, Any], data: list[torch.Tensor]) -> Turn:
         engine.backward(loss)
         engine.step()
         losses.append(loss.detach())
-        held.append(torch.cuda.memory_reserved() if on_gpu() else allocators.resident_bytes())
+        held.append(torch.cuda.memory_reserved() if on_gpu() else resident_bytes())
     get_accelerator().synchronize()
     seconds = time.perf_counter() - start
     mine = Turn(

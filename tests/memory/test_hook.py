@@ -37,7 +37,7 @@ from tests.memory.scripted import GIB, ScriptedDevice
 from zero_ext import control
 from zero_ext.config import parse_section
 from zero_ext.memory import allocators, cache
-from zero_ext.memory.host import Headroom, HostMemory
+from zero_ext.memory.host import Headroom, HostMemory, resident_bytes
 
 
 def vote_on_every_step():
@@ -161,7 +161,7 @@ def test_ranks_with_different_clocks_agree_and_miss_no_retry():
     def script(number):
         scripted.retries += number == 30 and dist.get_rank() == 1
 
-    cleared = clear_steps(build({}), 90, script)
+    cleared = clear_steps(build({}), 140, script)
     assert len(cleared) == 1 and 30 < cleared[0] <= 32 + cache.MOST_STEPS_BETWEEN_VOTES and same_on_all_ranks(cleared)
     assert next(ticks) < 15  # the clock is read once for each vote
 
@@ -223,18 +223,18 @@ def test_low_host_memory_on_one_rank_really_returns_the_heap():
     engine = build({})
     kept = fragment_the_heap()
     assert clear_steps(engine, 3) == []
-    before = allocators.resident_bytes()
+    before = resident_bytes()
     if dist.get_rank() == 1:
         HostMemory.headroom = lambda self: Headroom(2**27, 8 * GIB)  # a mock of a container that is nearly full
     assert clear_steps(engine, 12) == [5]  # once: after it, the heap has nothing more to give
-    assert before - allocators.resident_bytes() > 100 * 2**20 and len(kept) == 64
+    assert before - resident_bytes() > 100 * 2**20 and len(kept) == 64
 
 
 def resident_between_steps(section):
     engine, resident = build(section, 3, Model(width=256, depth=10)), []
     for tokens in batches(8, 128, 3072):
         step(engine, tokens)
-        resident.append(allocators.resident_bytes())
+        resident.append(resident_bytes())
     return statistics.mean(resident[3:])
 
 

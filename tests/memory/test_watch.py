@@ -348,6 +348,16 @@ def test_training_goes_on_when_the_census_fails_or_warnings_are_errors():
     assert engine.global_steps == 2 * STEPS == records()[-1]["step"]
 
 
+@on_ranks(1)
+def test_training_goes_on_when_the_figures_cannot_be_read():
+    engine = build(WATCH)
+    with plugin_warnings() as warnings, mock.patch("zero_ext.memory.allocators.figures", side_effect=OSError):
+        train(engine, 3)
+    train(engine, 1)
+    assert len(warnings) == 1 and "cannot read the memory figures" in warnings[0]
+    assert [record["step"] for record in records()[1:]] == [4]
+
+
 @pytest.mark.parametrize("trouble", ["full disk", "a file in the folder's place"])
 @on_ranks(1)
 def test_training_and_the_watch_go_on_when_the_file_cannot_be_written(trouble):

@@ -2,18 +2,17 @@
 
 import ctypes
 import functools
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from zero_ext.memory.host import Headroom, HostMemory
+from zero_ext.memory.host import Headroom, HostMemory, anonymous_bytes, resident_bytes
 
 NAMES = ("device", "pinned", "heap")
+FIGURE_NAMES = ("process_bytes", *(f"{name}_{kind}_bytes" for name in NAMES for kind in ("live", "cached")))
 
 
 class Usage(NamedTuple):
@@ -118,7 +117,7 @@ class HostHeap(Allocator):
         if self._overhead_when_clear is not None:
             # malloc goes on counting pages as free after it has returned them. What it still holds shows
             # in how far resident memory exceeds live memory, compared with just after the last clear.
-            free = min(free, max(_anonymous_bytes() - live - self._overhead_when_clear, 0))
+            free = min(free, max(anonymous_bytes() - live - self._overhead_when_clear, 0))
         return Usage(live, free, free)
 
     def headroom(self) -> Headroom:
@@ -126,12 +125,12 @@ class HostHeap(Allocator):
 
     def clear(self) -> None:
         self._glibc.malloc_trim(0)
-        self._overhead_when_clear = _anonymous_bytes() - self._live_and_free()[0]
+        self._overhead_when_clear = anonymous_bytes() - self._live_and_free()[0]
 
     def _live_and_free(self) -> tuple[int, int]:
         if not hasattr(self._glibc, "mallinfo2"):
             # Before glibc 2.33 the counters wrap at 4 GiB. Any resident byte may then be free, until a clear tells.
-            return 0, _anonymous_bytes()
+            return 0, anonymous_bytes()
         info = self._glibc.mallinfo2()
         return info.uordblks + info.hblkhd, info.fordblks
 
@@ -165,18 +164,6 @@ def present() -> tuple[Allocator, ...]:
     return tuple(found)
 
 
-_process = functools.cache(psutil.Process)
-
-
-def resident_bytes() -> int:
-    return _process(os.getpid()).memory_info().rss
-
-
-def _anonymous_bytes() -> int:
-    memory = _process(os.getpid()).memory_info()
-    return memory.rss - memory.shared
-
-
 def figures(allocators: tuple[Allocator, ...]) -> dict[str, int]:
     """Live, cached and process memory right now, by the names that statistics, monitors and files all use."""
     found = {"process_bytes": resident_bytes()}
@@ -185,6 +172,3 @@ def figures(allocators: tuple[Allocator, ...]) -> dict[str, int]:
         found[f"{allocator.name}_live_bytes"] = usage.live
         found[f"{allocator.name}_cached_bytes"] = usage.cached
     return found
-
-
-FIGURE_NAMES = ("process_bytes", *(f"{name}_{kind}_bytes" for name in NAMES for kind in ("live", "cached")))

@@ -15,7 +15,7 @@ from zero_ext.memory.pressure import BackOff, Gauge
 
 VOTE_PERIOD_SECONDS = 0.2
 """Fast steps share one vote, so that its cost stays a small part of this time."""
-MOST_STEPS_BETWEEN_VOTES = 50
+MOST_STEPS_BETWEEN_VOTES = 100
 
 
 class Clear(NamedTuple):

@@ -13,6 +13,7 @@ from zero_ext._deepspeed import compat, inventory, lifetime, steps
 from zero_ext.config import CacheSettings, Settings
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, oom
+from zero_ext.memory.host import resident_bytes
 from zero_ext.memory.monitor import MonitorFeed
 from zero_ext.memory.watch import watch_for
 
@@ -27,6 +28,7 @@ class StepHook:
         self.watch = watch_for(settings.watch) if settings.watch.enabled else None
         self._activity = self.watch.add_engine(engine) if self.watch else None
         self._feed = MonitorFeed() if self.items and engine.monitor.enabled else None
+        self._reading_failed = False
         self.clears = 0
         self.released_bytes = 0
 
@@ -43,10 +45,10 @@ class StepHook:
         if due := self.policy.after_step(engine.global_steps):
             self.clear(due.reason, due.caches)
         if self.watch or self._feed:
-            figures = allocators.figures(allocators.present())
+            figures = self._read_figures()
             if self._feed:
                 self._feed.after_step(engine, {**figures, "cache_clears": self.clears})
-            if self.watch:
+            if self.watch and figures:
                 self.watch.sample(figures)
 
     def failed(self, engine: Any, error: BaseException) -> None:
@@ -64,12 +66,21 @@ class StepHook:
         if self.watch:
             self.watch.record("clear", reason=reason, released_bytes=released)
 
+    def _read_figures(self) -> dict[str, int]:
+        try:
+            return allocators.figures(allocators.present())
+        except Exception as error:  # figures are never worth a training run
+            if not self._reading_failed:
+                self._reading_failed = True
+                warn(f"cannot read the memory figures ({error!r}). Training goes on without them.")
+            return {}
+
 
 def _clear(allocator: allocators.Allocator) -> int:
     """The bytes given back. The heap's cached bytes are an estimate, so there the kernel's count is used."""
 
     def held() -> int:
-        return allocators.resident_bytes() if allocator.name == "heap" else allocator.usage().cached
+        return resident_bytes() if allocator.name == "heap" else allocator.usage().cached
 
     before = held()
     allocator.clear()

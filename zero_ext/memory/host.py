@@ -1,5 +1,8 @@
-"""How much host memory is left to this process: the machine's, or its container's if that is less."""
+"""How much host memory this process has, and how much is left to it: the machine's or its container's."""
 
+import functools
+import mmap
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -26,6 +29,32 @@ _LAYOUTS = {
     ),
     "cgroup2": _Layout(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
 }
+
+
+def resident_bytes() -> int:
+    return _resident_and_shared()[0]
+
+
+def anonymous_bytes() -> int:
+    """Resident memory that no file backs."""
+    resident, shared = _resident_and_shared()
+    return resident - shared
+
+
+def _resident_and_shared() -> tuple[int, int]:
+    if (descriptor := _open_page_counts(os.getpid())) is None:
+        return psutil.Process().memory_info().rss, 0
+    resident, shared = os.pread(descriptor, 256, 0).split()[1:3]
+    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
+
+
+@functools.cache
+def _open_page_counts(pid: int) -> int | None:
+    """psutil opens this file for every reading, which would be a quarter of the watch's cost."""
+    try:
+        return os.open("/proc/self/statm", os.O_RDONLY)
+    except OSError:
+        return None
 
 
 class HostMemory:

@@ -13,6 +13,7 @@ from zero_ext._deepspeed import inventory
 from zero_ext.config import format_bytes
 from zero_ext.errors import ZeroExtError
 from zero_ext.memory import allocators
+from zero_ext.memory.host import resident_bytes
 
 # Only the device allocator has an error class. The host allocator, the driver, cuBLAS and NCCL have only words.
 _WORDS = re.compile(r"out of memory|can't allocate memory|not enough memory|ALLOC_FAILED|bad_alloc", re.IGNORECASE)
@@ -50,5 +51,5 @@ def describe(engines: Iterable[Any]) -> str:
             f"  {allocator.name} cache: {cached}, of which {releasable} is releasable; "
             f"{live} live; {free} of {total} free"
         )
-    lines.append(f"  process: {format_bytes(allocators.resident_bytes())} resident")
+    lines.append(f"  process: {format_bytes(resident_bytes())} resident")
     return "\n".join(lines)
