@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zero_ext.activation import initialize, install, uninstall
     from zero_ext.errors import ConfigError, ZeroExtError, ZeroExtWarning
-    from zero_ext.gather import GatheredParameters, iter_gathered
+    from zero_ext.gather import GatheredParameters, GatherError, iter_gathered
     from zero_ext.memory import memory_stats, release_memory
     from zero_ext.pipe import (
         PipelineEngine,
@@ -26,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "GatherError",
     "GatheredParameters",
     "PipelineEngine",
     "PipelineModule",
@@ -46,7 +47,7 @@ __all__ = [
 _HOMES = {
     "activation": ("initialize", "install", "uninstall"),
     "errors": ("ConfigError", "ZeroExtError", "ZeroExtWarning"),
-    "gather": ("GatheredParameters", "iter_gathered"),
+    "gather": ("GatherError", "GatheredParameters", "iter_gathered"),
     "memory": ("memory_stats", "release_memory"),
     "pipe": (
         "DualPipeVEngine",

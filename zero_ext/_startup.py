@@ -13,8 +13,13 @@ class ZeroExtFinder:
     It stays on ``sys.meta_path``, because libraries probe with ``find_spec`` without importing.
     """
 
+    def __init__(self, always: bool = False) -> None:
+        self.always = always
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "deepspeed" or os.environ.get("ZERO_EXT_DISABLE", "").lower() not in ("", "0", "false", "no"):
+        if name != "deepspeed":
+            return None
+        if not self.always and os.environ.get("ZERO_EXT_DISABLE", "").lower() not in ("", "0", "false", "no"):
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
         specs = (finder.find_spec(name, None) for finder in later if hasattr(finder, "find_spec"))

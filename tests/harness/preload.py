@@ -19,8 +19,8 @@ for name in SLOW_IMPORTS:
     importlib.import_module(name)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
 if deepspeed.get_accelerator().device_name() == "cpu":
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
     # A mock: torch computes in fp16 on any CPU, but DeepSpeed's probe asks for hardware support.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
 

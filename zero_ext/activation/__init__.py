@@ -7,10 +7,12 @@ within one of the parts. So this file imports DeepSpeed and the parts only insid
 import enum
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from zero_ext._startup import ZeroExtFinder
 from zero_ext.config import SECTION, Settings, read_config, settings_in
 from zero_ext.errors import ConfigError, warn
 
@@ -27,15 +29,25 @@ _without_section = WithoutSection.STOCK
 _replaced: dict[tuple[Any, str], Callable[..., Any]] = {}
 
 
-def arm(without_section: WithoutSection = WithoutSection.STOCK) -> None:
+def arm(without_section: WithoutSection | None = None) -> None:
     """Watch the two calls by which a config reaches DeepSpeed. Nothing else changes until one has the section."""
     import deepspeed
 
     global _without_section
-    _without_section = without_section
+    _without_section = without_section or _without_section
     if not _replaced:
         _replace(deepspeed, "initialize", _watched_initialize)
         _replace(deepspeed.zero.Init, "__init__", _watched_sharding)
+
+
+def arm_on_import(without_section: WithoutSection) -> None:
+    """Do what the start-up hook does, whether or not that is installed or switched off."""
+    global _without_section
+    _without_section = without_section
+    if "deepspeed" in sys.modules:
+        arm()
+    else:
+        sys.meta_path.insert(0, ZeroExtFinder(always=True))  # type: ignore[arg-type]
 
 
 def install() -> None:

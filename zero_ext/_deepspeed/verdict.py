@@ -1,0 +1,54 @@
+"""Asks DeepSpeed's own parser about a config, with no process group."""
+
+import contextlib
+import io
+import logging
+from typing import Any
+
+from pydantic import ValidationError
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
+
+def refusal_of(source: str, replicas: int | None) -> str | None:
+    """Why DeepSpeed would refuse the config, or None. Without ``replicas``, any number that fits will do."""
+    logging.disable(logging.WARNING)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            _parse(source, replicas)
+    except UnicodeDecodeError as error:
+        return f"it cannot decode the file ({error}). Save it as UTF-8."
+    except ValidationError as error:
+        return "; ".join(f"{'.'.join(map(str, e['loc'])) or error.title}: {e['msg']}" for e in error.errors())
+    except Exception as error:  # its checks raise assertions, type errors and more
+        return " ".join(str(error).split()) or type(error).__name__
+    finally:
+        logging.disable(logging.NOTSET)
+    return None
+
+
+def _parse(source: str, replicas: int | None) -> None:
+    from deepspeed.runtime.config import DeepSpeedConfig
+    from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
+
+    written = load_ds_config(source)
+    config = _without_auto(written)
+    if not any(key in config for key in _BATCH_KEYS[:2]) and any(key in written for key in _BATCH_KEYS):
+        config[_BATCH_KEYS[1]] = 1
+    total, *factors = (config.get(key) for key in _BATCH_KEYS)
+    if replicas is None and all(isinstance(size, int) and size > 0 for size in (total, *factors)):
+        replicas = total // (factors[0] * factors[1])
+
+    class ForReplicas(DeepSpeedConfig):
+        def _configure_train_batch_size(self) -> None:
+            self.world_size = replicas or 1
+            super()._configure_train_batch_size()
+
+    ForReplicas(config)
+
+
+def _without_auto(config: Any) -> Any:
+    """Transformers and Accelerate fill in each ``"auto"`` before DeepSpeed sees it."""
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_auto(value) for key, value in config.items() if value != "auto"}

@@ -1,0 +1,40 @@
+"""Print the effective settings of a DeepSpeed config, or its errors. Starts no ranks."""
+
+import argparse
+import json
+import sys
+
+from zero_ext.cli.text import count
+from zero_ext.config import SECTION, near_misses, parse_section, read_config
+from zero_ext.errors import ConfigError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a JSON or Hjson file, or base64 text")
+    parser.add_argument("--replicas", type=count, metavar="N", help="check the batch sizes for N data-parallel ranks")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        config = read_config(args.config)
+    except ConfigError as error:
+        raise ConfigError(f"{error}. DeepSpeed itself would refuse it too.") from None
+    for message in near_misses(config):
+        print(f"warning: {message}", file=sys.stderr)
+
+    errors = []
+    if SECTION not in config:
+        print(f'There is no "{SECTION}" section, so DeepSpeed runs untouched. Add "{SECTION}": {{}} for the defaults.')
+    else:
+        try:
+            print(json.dumps({SECTION: parse_section(config[SECTION]).model_dump()}, indent=2), flush=True)
+        except ConfigError as error:
+            errors += str(error).splitlines()
+
+    from zero_ext._deepspeed.verdict import refusal_of
+
+    if refusal := refusal_of(args.config, args.replicas):
+        errors.append(f"DeepSpeed itself would refuse this config: {refusal}")
+    for message in errors:
+        print(f"error: {message}", file=sys.stderr)
+    return int(bool(errors))

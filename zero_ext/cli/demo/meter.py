@@ -1,0 +1,37 @@
+"""Counts the bytes of the tensors that are made while it is on."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class ByteMeter(TorchDispatchMode):
+    """Unlike the profiler, it also sees the frees that gloo makes on its own threads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self.peak = 0
+
+    @property
+    def live(self) -> int:
+        return sum(self._sizes.values())
+
+    def ignore(self, tensors: Any) -> None:
+        for storage in _storages(tensors):
+            self._sizes[storage] = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        if made := [storage for storage in _storages(result) if storage not in given and storage not in self._sizes]:
+            self._sizes.update({storage: storage.nbytes() for storage in made})
+            self.peak = max(self.peak, self.live)
+        return result
+
+
+def _storages(value: Any) -> list[torch.UntypedStorage]:
+    return [leaf.untyped_storage() for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
