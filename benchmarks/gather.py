@@ -3,11 +3,8 @@
 deepspeed --num_accelerators 2 --module benchmarks.gather [--quick]
 """
 
-import argparse
 import copy
-import gc
-import statistics
-import time
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -18,9 +15,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.profiler import ProfilerActivity, profile
 
 import zero_ext
+from benchmarks import BenchmarkError
+from benchmarks.launch.rank import run_alone
+from benchmarks.measure import ratio, spread, take_turns, worst
+from benchmarks.meters import allocator_peak
+from benchmarks.report import tables
+from benchmarks.suites import Row
 from zero_ext.control import accelerator_device
 
 Contender = Callable[[], AbstractContextManager[Any]]
@@ -50,7 +52,7 @@ WORKLOADS = (
 )
 
 
-def run(quick: bool) -> list[dict]:
+def run(quick: bool) -> list[Row]:
     """One row for each workload, mode and contender. Every rank calls this."""
     rows = []
     for workload in WORKLOADS:
@@ -60,7 +62,7 @@ def run(quick: bool) -> list[dict]:
     return rows
 
 
-def _measure(workload: Workload) -> Iterator[dict]:
+def _measure(workload: Workload) -> Iterator[Row]:
     torch.manual_seed(0)
     layers = (nn.Linear(workload.width, workload.width, bias=workload.bias) for _ in range(workload.layers))
     plain = nn.Sequential(*layers).to(accelerator_device())
@@ -80,26 +82,24 @@ def _measure(workload: Workload) -> Iterator[dict]:
             contenders["fsdp"] = lambda: _unsharded(fsdp)
         for name, contender in contenders.items():
             _check_values(name, contender, fsdp if name == "fsdp" else zero3, plain)
-        seconds = _take_turns(contenders, workload.rounds)
-        for name, contender in contenders.items():
-            low, speedup, high = statistics.quantiles(
-                [stock / this for stock, this in zip(seconds["stock"], seconds[name], strict=True)], n=4
-            )
-            peak = _worst([_peak_bytes(contender)])[0]
+        actions = {name: functools.partial(_enter_and_leave, contender) for name, contender in contenders.items()}
+        seconds = take_turns(actions, workload.rounds, f"{workload.name}, {mode}")
+        for name, action in actions.items():
+            (peak,) = worst([allocator_peak(action)])
             row = {
                 "workload": workload.name,
                 "mode": mode,
                 "contender": name,
-                "ms": 1e3 * statistics.median(seconds[name]),
-                "speedup": speedup,
-                "speedup_quartiles": [low, high],
+                "rounds": workload.rounds,
+                **spread("ms", [1e3 * each for each in seconds[name]]),
+                **ratio("speedup", seconds["stock"], seconds[name]),
                 "gathered_bytes": gathered_bytes,
-                "peak_bytes": int(peak),
+                "peak_bytes": peak,
+                "peak_ratio": peak / gathered_bytes,
             }
             if name == "zero_ext":
-                row.update(
-                    target=workload.target, met=speedup >= workload.target and peak <= PEAK_TARGET * gathered_bytes
-                )
+                met = row["speedup"] >= workload.target and row["peak_ratio"] <= PEAK_TARGET
+                row.update(target=workload.target, met=met)
             yield row
 
 
@@ -113,80 +113,17 @@ def _unsharded(model: Any) -> Iterator[None]:
 def _check_values(name: str, contender: Contender, model: nn.Module, plain: nn.Module) -> None:
     with contender():
         if not all(map(torch.equal, model.parameters(), plain.parameters())):
-            raise RuntimeError(f"{name} read wrong values on rank {dist.get_rank()}")
+            raise BenchmarkError(f"{name} read wrong values on rank {dist.get_rank()}")
 
 
-def _take_turns(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
-    """Each round's time on its slowest rank. The order rotates, so that drift favours nobody."""
-    names = list(contenders)
-    seconds: dict[str, list[float]] = {name: [] for name in names}
-    gc.collect()
-    for turn in range(rounds):
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            dist.barrier()
-            _synchronize()
-            start = time.perf_counter()
-            with contenders[name]():
-                pass
-            _synchronize()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: _worst(times) for name, times in seconds.items()}
-
-
-def _worst(values: list[float]) -> list[float]:
-    figures = torch.tensor(values, dtype=torch.float64, device=accelerator_device())
-    dist.all_reduce(figures, dist.ReduceOp.MAX)
-    return figures.tolist()
-
-
-def _synchronize() -> None:
-    deepspeed.get_accelerator().synchronize()
-
-
-def _peak_bytes(contender: Contender) -> int:
-    accelerator = deepspeed.get_accelerator()
-    if accelerator_device().type != "cpu":
-        accelerator.reset_peak_memory_stats()
-        before = accelerator.memory_allocated()
-        with contender():
-            pass
-        return accelerator.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler, contender():
+def _enter_and_leave(contender: Contender) -> None:
+    with contender():
         pass
-    live = peak = 0
-    for event in sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns()):
-        if event.name() == "[memory]":
-            live += event.nbytes()
-            peak = max(peak, live)
-    return peak
 
 
-def table(rows: list[dict]) -> str:
-    lines = [
-        "| Parameters | Mode | Contender | Time (ms) | Stock / this (quartiles) | Peak / gathered | Target |",
-        "|---|---|---|---|---|---|---|",
-    ]
-    for row in rows:
-        low, high = row["speedup_quartiles"]
-        ratio = "" if row["contender"] == "stock" else f"{row['speedup']:.2f} ({low:.2f}-{high:.2f})"
-        target = f"{row['target']:g}: {'met' if row['met'] else 'missed'}" if "target" in row else ""
-        peak = f"{row['peak_bytes'] / row['gathered_bytes']:.2f}"
-        cells = (row["workload"], row["mode"], row["contender"], f"{row['ms']:.2f}", ratio, peak, target)
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="take fewer turns")
-    parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
-    quick = parser.parse_args().quick
-    deepspeed.init_distributed()
-    rows = run(quick)
-    if dist.get_rank() == 0:
-        print(table(rows), flush=True)
-    dist.barrier()
+def table(rows: list[Row]) -> str:
+    return tables.table("gather", rows)
 
 
 if __name__ == "__main__":
-    main()
+    run_alone("gather", run)

@@ -6,11 +6,9 @@ In each round the contenders take turns. A turn builds a fresh engine on empty c
 on the same batches, so that one contender's clears cannot help or hurt another.
 """
 
-import argparse
 import contextlib
 import gc
 import io
-import logging
 import random
 import statistics
 import tempfile
@@ -18,7 +16,6 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import deepspeed
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -26,8 +23,11 @@ from deepspeed.accelerator import get_accelerator
 from torch import nn
 
 import zero_ext
+from benchmarks import events
+from benchmarks.launch.rank import run_alone
+from benchmarks.measure import check_losses, on_gpu, ratio, rotated, spread, worst
+from benchmarks.suites import Row
 from zero_ext._deepspeed.steps import observer_of
-from zero_ext.config import format_bytes
 from zero_ext.control import accelerator_device
 from zero_ext.memory import allocators
 from zero_ext.memory.host import resident_bytes
@@ -57,10 +57,6 @@ class Turn(NamedTuple):
     hook_seconds: float
     held_bytes: float
     clears: int
-
-
-def on_gpu() -> bool:
-    return accelerator_device().type == "cuda"
 
 
 def contenders(report_dir: str) -> dict[str, dict[str, Any]]:
@@ -145,31 +141,25 @@ def take_turn(section: dict[str, Any], data: list[torch.Tensor]) -> Turn:
         statistics.mean(held[WARM_UP_STEPS:]),
         zero_ext.memory_stats(engine)["cache_clears"],
     )
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, tuple(mine))
-    return Turn(*map(max, zip(*everyone, strict=True)))  # the worst rank's, and so the same on all
+    return Turn(*worst(mine))
 
 
 def play_round(sections: dict[str, dict[str, Any]], data: list[torch.Tensor], number: int) -> dict[str, Turn]:
-    names, turns = list(sections), {}
-    for name in names[number % len(names) :] + names[: number % len(names)]:
+    turns = {}
+    for name in rotated(list(sections), number):
+        events.tell("progress", f"round {number + 1}, {name}")
         with expandable_segments() if name == EXPANDABLE else contextlib.nullcontext():
             turns[name] = take_turn(sections[name], data)
     return turns
 
 
-def summarise(name: str, rounds: list[dict[str, Turn]]) -> dict[str, Any]:
+def summarise(name: str, rounds: list[dict[str, Turn]]) -> Row:
     turns = [turns[name] for turns in rounds]
-    ratios = [turns[name].seconds / turns[BASELINE].seconds for turns in rounds]
-    low, middle, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return {
         "contender": name,
-        "device": accelerator_device().type,
         "rounds": len(rounds),
-        "step_ms": statistics.median(turn.seconds for turn in turns) / TIMED_STEPS * 1000,
-        "time_ratio": middle,
-        "time_ratio_q1": low,
-        "time_ratio_q3": high,
+        **spread("ms", [1e3 * turn.seconds / TIMED_STEPS for turn in turns]),
+        **ratio("time_ratio", [turn.seconds for turn in turns], [turns[BASELINE].seconds for turns in rounds]),
         "hook_share": sum(turn.hook_seconds for turn in turns) / sum(turn.seconds for turn in turns),
         "held_bytes": statistics.median(turn.held_bytes for turn in turns),
         "held_ratio": statistics.median(turns[name].held_bytes / turns[BASELINE].held_bytes for turns in rounds),
@@ -177,15 +167,12 @@ def summarise(name: str, rounds: list[dict[str, Turn]]) -> dict[str, Any]:
     }
 
 
-def run(quick: bool) -> list[dict[str, Any]]:
+def run(quick: bool) -> list[Row]:
     """Call on every rank. All return the same rows, one for each contender."""
     budget = 0 if quick else 30 if on_gpu() else 70
     with tempfile.TemporaryDirectory() as report_dir:
         sections, data = contenders(report_dir), batches()
-        check = play_round(sections, data, 0)
-        for name, turn in check.items():
-            if not torch.allclose(torch.tensor(turn.losses), torch.tensor(check[BASELINE].losses), rtol=1e-3):
-                raise RuntimeError(f"{name} gives the losses {turn.losses}, and {BASELINE} {check[BASELINE].losses}")
+        check_losses({name: turn.losses for name, turn in play_round(sections, data, 0).items()}, tolerance=1e-3)
         rounds: list[dict[str, Turn]] = []
         # The turns' own times are the same on all ranks, so all stop together.
         while len(rounds) < 2 or (len(rounds) < 12 and spent(rounds) < budget):
@@ -198,29 +185,5 @@ def spent(rounds: list[dict[str, Turn]]) -> float:
     return sum(turn.seconds * (1 + WARM_UP_STEPS / TIMED_STEPS) + 0.5 for turns in rounds for turn in turns.values())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--quick", action="store_true", help="two rounds only")
-    parser.add_argument("--local_rank", type=int, help="set by the launcher")
-    quick = parser.parse_args().quick
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
-    deepspeed.init_distributed()
-    if on_gpu():
-        torch.cuda.set_device(dist.get_node_local_rank(0) % torch.cuda.device_count())
-    gc.freeze()  # building an engine collects garbage many times
-    rows = run(quick)
-    if dist.get_rank() == 0:
-        print(f"{rows[0]['rounds']} rounds on {rows[0]['device']}; ratios are to '{BASELINE}' in the same round")
-        print(f"{'':20} {'step':>9}  {'time (quartiles)':20} {'in hook':>8} {'between steps':>18} {'clears/step':>12}")
-        for row in rows:
-            ratio = f"{row['time_ratio']:.3f} ({row['time_ratio_q1']:.3f}-{row['time_ratio_q3']:.3f})"
-            held = f"{format_bytes(row['held_bytes'])} ({row['held_ratio']:.2f})"
-            print(
-                f"{row['contender']:20} {row['step_ms']:6.1f} ms  {ratio:20} {row['hook_share']:8.2%} {held:>18} "
-                f"{row['clears_per_step']:12.2f}"
-            )
-
-
 if __name__ == "__main__":
-    main()
+    run_alone("step_hook", run)

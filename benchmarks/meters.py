@@ -1,0 +1,74 @@
+"""Counts the tensor bytes that a piece of work allocates."""
+
+import gc
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.measure import on_gpu
+from zero_ext.cli.demo.meter import ByteMeter
+
+
+class GpuMeter:
+    """The allocator's own counters, behind the interface of ``ByteMeter``."""
+
+    def __init__(self) -> None:
+        torch.cuda.reset_peak_memory_stats()
+        self._before = torch.cuda.memory_allocated()
+
+    @property
+    def live(self) -> int:
+        return torch.cuda.memory_allocated() - self._before
+
+    @property
+    def peak(self) -> int:
+        return torch.cuda.max_memory_allocated() - self._before
+
+
+@contextmanager
+def metered() -> Iterator[ByteMeter | GpuMeter]:
+    """Tensors that only the garbage collector would free count as live."""
+    gc.collect()
+    gc.disable()
+    try:
+        if on_gpu():
+            yield GpuMeter()
+        else:
+            with ByteMeter() as meter:
+                yield meter
+    finally:
+        gc.enable()
+
+
+def reset_peak(meter: ByteMeter | GpuMeter) -> None:
+    if isinstance(meter, GpuMeter):
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        meter.peak = meter.live
+
+
+def settle() -> None:
+    """A backend's threads let go of a tensor a little after its transfer has ended."""
+    dist.barrier()
+    time.sleep(0.2 if on_gpu() else 0.02)
+
+
+def allocator_peak(action: Callable[[], Any]) -> int:
+    """Unlike ``metered``, this sees storages that are resized in place, as FSDP's are."""
+    if on_gpu():
+        meter = GpuMeter()
+        action()
+        return meter.peak
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        action()
+    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    total = peak = 0
+    for change in sorted(changes, key=lambda event: event.start_ns()):
+        total += change.nbytes()
+        peak = max(peak, total)
+    return peak

@@ -1,0 +1,1 @@
+"""The pipeline suites, and the models and contenders that they share."""

@@ -1,0 +1,67 @@
+"""Judges a suite's rows. A target applies only in the setting for which it was set."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.launch.network import bits_per_second
+from benchmarks.suites import Row
+
+Target = dict[str, Any]
+
+
+def judge(suite: str, result: dict[str, Any]) -> list[Target]:
+    rule = _RULES.get(suite)
+    return list(rule(result["rows"], result)) if rule and result["status"] == "done" else []
+
+
+def _at_most(what: str, figure: float, bound: float) -> Target:
+    return {"what": what, "figure": figure, "at_most": bound, "met": figure <= bound}
+
+
+def _where(rows: list[Row], **fields: Any) -> list[Row]:
+    return [row for row in rows if fields.items() <= row.items()]
+
+
+def _speed(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    if result["quick"]:  # its layers are smaller and its rounds few
+        return
+    for row in _where(rows, contender="zero_ext 1f1b"):
+        yield _at_most(f"1f1b over stock's, {row['workload']}", row["time_ratio"], 1)
+    ours, torch = (_where(rows, workload="large layers", engine=engine) for engine in ("zero_ext", "torch"))
+    if not ours:
+        return
+    best, setting = min(ours, key=lambda row: row["over_limit"]), result["setting"]
+    link = setting["link"] and bits_per_second(setting["link"])
+    bounds = {(2, 1, None, 4): 1.08, (2, 2, 10**8, 8): 1.18}
+    if bound := bounds.get((setting["ranks"], setting["nodes"], link, best["micro_batches"])):
+        yield _at_most(f"the best schedule ({best['schedule']}) over the limit", best["over_limit"], bound)
+    if torch:
+        rival = min(torch, key=lambda row: row["over_limit"])
+        what = f"the best schedule ({best['schedule']}) over torch's best ({rival['schedule']})"
+        yield _at_most(what, best["over_limit"] / rival["over_limit"], 1)
+
+
+def _memory(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    if repeated := [row for row in rows if "tenfold_ratio" in row]:
+        row = max(repeated, key=lambda row: row["tenfold_ratio"])
+        yield _at_most(f"peak with ten times the micro-batches, worst ({row['contender']})", row["tenfold_ratio"], 1.05)
+
+
+def _depth(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    if result["setting"]["ranks"] >= 8:
+        for row in _where(rows, schedule="v_half"):
+            yield _at_most("v_half's peak over 1f1b's", row["peak_ratio"], 0.7)
+
+
+def _zero(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    for row in _where(rows, zero_stage=3):
+        yield _at_most(f"ZeRO-3's state over ZeRO-0's, {row['workload']}", row["state_ratio"], 0.55)
+
+
+def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    for row in rows:
+        yield _at_most(f"growth of live tensor bytes, {row['workload']}", row["live_growth_bytes"], 0)
+        yield _at_most(f"growth of RSS in percent, {row['workload']}", 100 * row["resident_growth"], 1)
+
+
+_RULES = {"speed": _speed, "memory": _memory, "depth": _depth, "zero": _zero, "soak": _soak}

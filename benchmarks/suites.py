@@ -1,0 +1,32 @@
+"""The suites. Each is a module whose ``run(quick, **options)`` gives rows of figures, the same on every rank."""
+
+import importlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+
+
+class Suite(NamedTuple):
+    module: str
+    title: str
+    ranks: int  # on one machine, unless the user says otherwise; 0 where no rank is needed
+    options: tuple[str, ...] = ()
+    by_default: bool = True
+
+    def run(self, quick: bool, options: dict[str, Any]) -> Iterable[Row]:
+        return importlib.import_module(f"benchmarks.{self.module}").run(quick, **options)
+
+
+_TIMED_PIPELINE = ("rounds", "micro_batches", "schedules")
+SUITES = {
+    "speed": Suite("pipeline.speed", "Pipeline step time", 2, _TIMED_PIPELINE),
+    "memory": Suite("pipeline.memory", "Pipeline memory", 2, ("micro_batches", "schedules")),
+    "depth": Suite("pipeline.depth", "Activation memory of a deep pipeline", 8, ("micro_batches", "schedules")),
+    "zero": Suite("pipeline.zero", "Pipelines with ZeRO", 4, ("rounds", "micro_batches")),
+    "hugging_face": Suite("pipeline.hugging_face", "A Hugging Face model", 2, (*_TIMED_PIPELINE, "model")),
+    "gather": Suite("gather", "Gathers", 2),
+    "step_hook": Suite("step_hook", "The step hook", 2),
+    "simulated": Suite("pipeline.simulated", "Schedules on 64 ranks", 0, ("micro_batches", "schedules")),
+    "soak": Suite("soak", "Soak", 2, ("steps",), by_default=False),
+}
