@@ -134,7 +134,8 @@ def _free_saved(node: Any, *_: Any) -> None:
     for saved in _saved_by(node):
         if isinstance(saved.data, Recomputed):
             saved.data.tensor = None
-        elif saved.unpack_hook is None and saved.data is not None:
+        # Scalars stay: a dispatch mode, such as a FLOP counter, fails on one that wraps a Python number.
+        elif saved.unpack_hook is None and saved.data is not None and saved.data.dim():
             saved.register_hooks(_forget, _forget)
 
 
