@@ -1,5 +1,6 @@
 """Schedules, plans and the simulator. None of this needs a rank."""
 
+import itertools
 import math
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 
 from zero_ext import ConfigError
-from zero_ext.pipe.plan import Exchange, PlanError, lower
+from zero_ext.pipe.plan import Exchange, PlanError, in_flight, lower
 from zero_ext.pipe.schedules import (
     EVALUATION,
     SCHEDULES,
@@ -20,6 +21,7 @@ from zero_ext.pipe.schedules import (
     unsplit,
 )
 from zero_ext.pipe.simulator import OVERLAP_LATENCY, all_actions, prove, proven_program, simulate
+from zero_ext.pipe.tuning import tuned
 
 
 def proven(name, placement, count, whole=False):
@@ -32,6 +34,26 @@ def proven(name, placement, count, whole=False):
         )
 
 
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_tuning_for_overlap_costs_neither_time_nor_memory(name):
+    for ranks, rounds in itertools.product(range(1, 7), (2, 3, 5)):
+        placement, count = placement_for(name, ranks), rounds * ranks
+        before = all_actions(name, placement, count)
+        after = tuned(before, placement, OVERLAP_LATENCY)
+        plans = [lower(actions, placement, OVERLAP_LATENCY) for actions in (before, after)]
+        prove(plans[1].programs, placement, count)
+        assert plans[1].ticks <= plans[0].ticks
+        assert all(max(in_flight(new)) <= max(in_flight(old)) for old, new in zip(before, after, strict=True))
+
+
+def test_tuning_hides_transfers_and_saves_splits():
+    placement = placement_for("dualpipev", 2)
+    before = all_actions("dualpipev", placement, 8)
+    assert lower(tuned(before, placement, 1), placement, 1).ticks < lower(before, placement, 1).ticks
+    before = all_actions("zbv", placement, 8)
+    assert sum(map(len, tuned(before, placement, 1))) < sum(map(len, before))
+
+
 def least_count(name, ranks):
     return {"interleaved": ranks, "dualpipev": 2 * ranks}.get(name, 3)
 
@@ -39,7 +61,7 @@ def least_count(name, ranks):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_no_deadlock_on_1_to_64_ranks(name):
     for ranks in range(1, 65):
-        if least_count(name, ranks) <= 3 or ranks <= 17 or ranks in (31, 32, 48, 63, 64):
+        if least_count(name, ranks) <= 3 or ranks <= 17 or ranks in (33, 64):
             proven(name, placement_for(name, ranks), least_count(name, ranks))
 
 

@@ -5,14 +5,16 @@ rank posts its transfers in tick order, so the oldest one always has both ends p
 deadlock even on NCCL, which matches untagged transfers strictly in order.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+import itertools
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
 
 TICKS = {F: 1, B: 2, I: 1, W: 1}
+_HELD = {F: 1, B: -1, I: 0, W: -1}
 # A blocking receive waits until one of the next two actions needs it. Earlier costs memory, later adds bubbles.
 _LOOKAHEAD = 2
 
@@ -59,63 +61,73 @@ def made_by(action: Action, stages: int) -> Message | None:
     return Message(kind is not F, stage + 1 if kind is F else stage - 1, micro_batch)
 
 
+def in_flight(actions: Iterable[Action]) -> Iterator[int]:
+    """After each action, how many more micro-batches' activations the rank holds than before the first."""
+    return itertools.accumulate(_HELD[action.kind] for action in actions)
+
+
 class Lowered(NamedTuple):
     programs: list[Program]
     starts: list[list[tuple[int, Action]]]
     ticks: int
 
 
-def lower(actions: Sequence[Sequence[Action]], placement: Placement, latency: int | None) -> Lowered:
+# Given a rank, its remaining actions and a test of readiness: the index of the action to start now, if any.
+Chooser = Callable[[int, deque[Action], Callable[[Action], bool]], int | None]
+
+
+def _in_order(rank: int, remaining: deque[Action], is_ready: Callable[[Action], bool]) -> int | None:
+    return 0 if is_ready(remaining[0]) else None
+
+
+def lower(
+    actions: Sequence[Sequence[Action]], placement: Placement, latency: int | None, choose: Chooser = _in_order
+) -> Lowered:
     """With no ``latency``, a transfer takes place once both of its ends are between actions.
 
     With one, transfers run beside the actions and take that many ticks. An action joins its program
     when it ends, so a receive that falls due during an action is posted before it.
     """
-    ranks = range(placement.ranks)
-    programs: list[Program] = [[] for _ in ranks]
-    starts: list[list[tuple[int, Action]]] = [[] for _ in ranks]
+    stages, remaining = placement.stages, [deque(mine) for mine in actions]
+    programs: list[Program] = [[] for _ in actions]
+    starts: list[list[tuple[int, Action]]] = [[] for _ in actions]
     ends: dict[int, int] = {}
     arrivals: dict[Message, int] = {}
     offered: list[Transfer] = []
+    tick = last_end = 0
+
+    def is_ready(action: Action) -> bool:
+        message = needed_by(action, stages)
+        return message is None or arrivals.get(message, tick + 1) <= tick
 
     def can_block_for(transfer: Transfer) -> bool:
-        done = len(starts[transfer.receiver])
-        soon = (needed_by(action, placement.stages) for action in actions[transfer.receiver][done : done + _LOOKAHEAD])
+        soon = (needed_by(action, stages) for action in itertools.islice(remaining[transfer.receiver], _LOOKAHEAD))
         return transfer.sender not in ends and transfer.receiver not in ends and transfer.message in soon
 
-    left, tick, last_event = sum(map(len, actions)), 0, 0
-    while True:
+    while ends or any(remaining):
         for rank in [rank for rank, end in ends.items() if end == tick]:
-            del ends[rank]
-            action = starts[rank][-1][1]
+            last_end, action = ends.pop(rank), starts[rank][-1][1]
             programs[rank].append(action)
-            left, last_event = left - 1, tick
-            if message := made_by(action, placement.stages):
+            if message := made_by(action, stages):
                 if (receiver := placement.rank_of(message.stage)) == rank:
                     arrivals[message] = tick
                 else:
                     offered.append(Transfer(message, rank, receiver))
-        due: list[Transfer] = []
-        waiting: list[Transfer] = []
-        for transfer in offered:
-            (due if latency is not None or can_block_for(transfer) else waiting).append(transfer)
-        offered = waiting
+        due = [transfer for transfer in offered if latency is not None or can_block_for(transfer)]
         arrivals.update((transfer.message, tick + (latency or 0)) for transfer in due)
+        offered = [transfer for transfer in offered if transfer.message not in arrivals]
         _post(due, programs)
-        if not left:
-            return Lowered(programs, starts, tick)
 
-        for rank in ranks:
-            if rank not in ends and len(starts[rank]) < len(actions[rank]):
-                action = actions[rank][len(starts[rank])]
-                message = needed_by(action, placement.stages)
-                if message is None or arrivals.get(message, tick + 1) <= tick:
-                    starts[rank].append((tick, action))
-                    ends[rank] = tick + TICKS[action.kind]
-        if not ends and tick > last_event + (latency or 0):
-            stuck = {rank: actions[rank][len(starts[rank])] for rank in ranks if len(starts[rank]) < len(actions[rank])}
+        for rank, mine in enumerate(remaining):
+            if mine and rank not in ends and (index := choose(rank, mine, is_ready)) is not None:
+                starts[rank].append((tick, mine[index]))
+                ends[rank] = tick + TICKS[mine[index].kind]
+                del mine[index]
+        if not ends and tick > last_end + (latency or 0):
+            stuck = {rank: mine[0] for rank, mine in enumerate(remaining) if mine}
             raise PlanError(f"The schedule deadlocks. The ranks wait to run {stuck}.")
         tick += 1
+    return Lowered(programs, starts, last_end)
 
 
 def _post(transfers: list[Transfer], programs: list[Program]) -> None:

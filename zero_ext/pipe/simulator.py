@@ -1,12 +1,13 @@
 """Proves a plan free of deadlock, and measures a schedule, without a cluster."""
 
 import functools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from zero_ext.pipe import schedules
-from zero_ext.pipe.plan import TICKS, Exchange, Message, PlanError, Program, Transfer, lower, made_by, needed_by
+from zero_ext.pipe.plan import TICKS, Exchange, Message, PlanError, Program, Transfer, lower, in_flight, made_by, needed_by
+from zero_ext.pipe.tuning import tuned
 from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
 
 # Planning as if transfers took time puts each receive at least one action ahead of its use.
@@ -19,6 +20,8 @@ def proven_program(name: str, placement: Placement, count: int, rank: int, overl
     actions = all_actions(name, placement, count)
     if not split:
         actions = [schedules.unsplit(mine) for mine in actions]
+    if overlap:
+        actions = tuned(actions, placement, OVERLAP_LATENCY)
     programs = lower(actions, placement, OVERLAP_LATENCY if overlap else None).programs
     prove(programs, placement, count, training=name != schedules.EVALUATION)
     return programs[rank]
@@ -130,13 +133,4 @@ def simulate(name: str, placement: Placement, count: int) -> Figures:
     actions = all_actions(name, placement, count)
     _, starts, ticks = lower(actions, placement, latency=0)
     busy = sum(TICKS[action.kind] for action in actions[0])
-    return Figures(starts, ticks, busy, [_most_in_flight(mine) for mine in actions], placement.stages_per_rank)
-
-
-def _most_in_flight(actions: Sequence[Action]) -> int:
-    done: Counter[schedules.Pass] = Counter()
-    most = 0
-    for action in actions:
-        done[action.kind] += 1
-        most = max(most, done[F] - done[B] - done[W])
-    return most
+    return Figures(starts, ticks, busy, [max(in_flight(mine)) for mine in actions], placement.stages_per_rank)

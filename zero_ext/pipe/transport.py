@@ -89,20 +89,19 @@ class Transport:
         for transfer in exchange.sends:
             self._finish_send(transfer.receiver)
 
-        headers = [self._open_send(transfer, take(transfer.message)) for transfer in exchange.sends]
-        headers += [self._open_receive(transfer) for transfer in exchange.receives]
+        receives = [self._open(transfer) for transfer in exchange.receives]
+        sends = [self._open(transfer) for transfer in exchange.sends]
+        self._receiving.update((pending.transfer.sender, pending) for pending in receives)
+        self._sending.update((pending.transfer.receiver, pending) for pending in sends)
+        # Receives go first in a batch. Gloo tells the sender that one is ready, and on a slow link
+        # that word would otherwise queue behind the bytes of our own send.
+        headers = [(pending, False, self._room_for_header(pending)) for pending in receives]
+        headers += [(pending, True, self._header_of(pending, take(pending.transfer.message))) for pending in sends]
         self._post(headers, self._side.group, _HEADER_TAG)
-        payloads = []
-        for transfer in exchange.sends:
-            pending = self._sending[transfer.receiver]
-            payloads += [(pending, True, buffer) for buffer in self._payload_of(pending)]
-        for transfer in exchange.receives:
-            pending = self._receiving[transfer.sender]
-            if pending.guess is None:
-                self._read_header(pending)
-            pending.buffers = self._allocate((pending.sizes or ()) if pending.guess is None else pending.guess)
-            payloads += [(pending, False, buffer) for buffer in pending.buffers]
-        self._post(payloads, self._group)
+        outgoing = [(pending, True, buffer) for pending in sends for buffer in self._payload_of(pending)]
+        incoming = [(pending, False, buffer) for pending in receives for buffer in self._room_for_payload(pending)]
+        self._post(incoming + outgoing, self._group)
+        del outgoing, incoming
         if not self._overlap:
             self.finish()
 
@@ -132,25 +131,29 @@ class Transport:
         # A spill needs gloo's tags, since it is received out of the plan's order.
         return _Pending(transfer, self._history(transfer).guess if self._side.on_host else None)
 
-    def _open_send(self, transfer: Transfer, parcel: Parcel | None) -> tuple[_Pending, bool, torch.Tensor]:
-        pending = self._sending[transfer.receiver] = self._open(transfer)
+    def _header_of(self, pending: _Pending, parcel: Parcel | None) -> torch.Tensor:
         header = _DROPPED
         if parcel is not None:
             pending.buffers = parcel.buffers
             pending.sizes = sizes = tuple(buffer.numel() for buffer in parcel.buffers)
-            self._history(transfer).record(sizes)
+            self._history(pending.transfer).record(sizes)
             header = _PREFIX.pack(len(sizes), len(parcel.header)) + struct.pack(f"<{len(sizes)}q", *sizes)
             header += parcel.header
         if not self._side.on_host:  # only gloo accepts a message that is shorter than the posted receive
             header = header.ljust(_PREFIX.size + MAX_HEADER_BYTES)
-        return pending, True, torch.frombuffer(bytearray(header), dtype=torch.uint8).to(self._side.device)
+        return torch.frombuffer(bytearray(header), dtype=torch.uint8).to(self._side.device)
 
-    def _open_receive(self, transfer: Transfer) -> tuple[_Pending, bool, torch.Tensor]:
-        pending = self._receiving[transfer.sender] = self._open(transfer)
-        if transfer.sender not in self._header_room:
+    def _room_for_header(self, pending: _Pending) -> torch.Tensor:
+        if (sender := pending.transfer.sender) not in self._header_room:
             room = bytearray(_PREFIX.size + MAX_HEADER_BYTES)
-            self._header_room[transfer.sender] = room, torch.frombuffer(room, dtype=torch.uint8).to(self._side.device)
-        return pending, False, self._header_room[transfer.sender][1]
+            self._header_room[sender] = room, torch.frombuffer(room, dtype=torch.uint8).to(self._side.device)
+        return self._header_room[sender][1]
+
+    def _room_for_payload(self, pending: _Pending) -> list[torch.Tensor]:
+        if pending.guess is None:
+            self._read_header(pending)
+        pending.buffers = self._allocate((pending.sizes or ()) if pending.guess is None else pending.guess)
+        return pending.buffers
 
     def _payload_of(self, pending: _Pending) -> list[torch.Tensor]:
         if pending.guess is None or pending.guess == pending.sizes:

@@ -1,5 +1,6 @@
 """The demo's language model, which predicts words, and its data."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -54,6 +55,9 @@ def word_ids(text: str) -> torch.Tensor:
 
 def micro_batches(ids: torch.Tensor, seed: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     generator = torch.Generator().manual_seed(seed)
-    while True:
+
+    def micro_batch() -> tuple[torch.Tensor, torch.Tensor]:
         places = torch.randint(len(ids) - LENGTH, (MICRO_BATCH, 1), generator=generator) + torch.arange(LENGTH)
-        yield ids[places], ids[places + 1]
+        return ids[places], ids[places + 1]
+
+    return (micro_batch() for _ in itertools.count())
