@@ -54,6 +54,17 @@ def set_job_timeout(seconds: float) -> None:
         group.set_timeout(timedelta(seconds=seconds))
 
 
+def wait_for_transfer(work: Any, on_host: bool) -> None:
+    """Gloo's sends and receives keep the time-out that their group was made with, unless each wait is given one.
+
+    NCCL's follow their group's, and to give them one would make the host wait for the device.
+    """
+    if on_host:
+        work.wait(job_timeout())
+    else:
+        work.wait()
+
+
 def channel(purpose: str) -> Channel:
     """The job's channel for ``purpose``. The first call for a purpose is collective over all ranks."""
     known = _channels.setdefault(dist.group.WORLD, {})

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-from zero_ext.control import Channel
+from zero_ext.control import Channel, wait_for_transfer
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe import boundary, wire
 
@@ -103,7 +103,9 @@ def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     flat = torch.cat([tensor.flatten().to(device) for tensor in tensors])
     dist.all_reduce(flat, group=group)
     parts = iter(flat.div_(group.size()).split([tensor.numel() for tensor in tensors]))
-    return pytree.tree_map_only(torch.Tensor, lambda tensor: next(parts).view(tensor.shape).to(tensor, copy=True), value)
+    return pytree.tree_map_only(
+        torch.Tensor, lambda tensor: next(parts).view(tensor.shape).to(tensor, copy=True), value
+    )
 
 
 class Announcement:
@@ -146,8 +148,8 @@ class Announcement:
         room = max(room, len(_USUAL_LAYOUT))
         carrier = torch.frombuffer(bytearray((layout or b"").ljust(room)), dtype=torch.uint8).to(self._side.device)
         if dist.get_rank() != self._source:
-            dist.recv(carrier, self._source, self._side.group)
+            wait_for_transfer(dist.irecv(carrier, self._source, self._side.group), carrier.is_cpu)
         else:
             for peer in set(self._ranks) - {self._source}:
-                dist.send(carrier, peer, self._side.group)
+                wait_for_transfer(dist.isend(carrier, peer, self._side.group), carrier.is_cpu)
         return bytes(carrier.tolist())

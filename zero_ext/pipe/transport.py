@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext.control import Channel
+from zero_ext.control import Channel, wait_for_transfer
 from zero_ext.pipe.plan import Exchange, Message, Transfer
 from zero_ext.pipe.wire import MAX_HEADER_BYTES, Parcel
 
@@ -55,13 +55,13 @@ class _Pending:
     transfer: Transfer
     guess: Sizes | None
     buffers: list[torch.Tensor] = field(default_factory=list)
-    works: list[Any] = field(default_factory=list)
+    works: list[tuple[Any, bool]] = field(default_factory=list)  # each with whether its tensors are on the host
     sizes: Sizes | None = None
     header: bytes = b""
 
     def wait(self) -> None:
         while self.works:  # a second wait() on a gloo transfer never returns
-            self.works.pop(0).wait()
+            wait_for_transfer(*self.works.pop(0))
 
 
 class Transport:
@@ -213,5 +213,5 @@ class Transport:
             operations.append(dist.P2POp(dist.isend if sends else dist.irecv, tensor, peer, group, tag))
         works = dist.batch_isend_irecv(operations)
         # Gloo gives a handle for each operation, NCCL one for the batch.
-        for index, (pending, _, _) in enumerate(ends):
-            pending.works += [works[index]] if len(works) == len(ends) else works
+        for index, (pending, _, tensor) in enumerate(ends):
+            pending.works += [(work, tensor.is_cpu) for work in ([works[index]] if len(works) == len(ends) else works)]
