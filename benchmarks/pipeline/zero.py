@@ -18,8 +18,8 @@ from benchmarks.suites import Row
 
 STAGES = 2
 # Width and sequence length.
-SIZE, SIZE_ON_GPU, QUICK_SIZE = (256, 32), (1024, 256), (128, 16)
-PRECISIONS = {"bf16": (torch.bfloat16, 1e-2), "fp32": (torch.float32, compare.TOLERANCE)}
+SIZE, SIZE_ON_GPU, QUICK_SIZE = (192, 16), (1024, 256), (128, 16)
+PRECISIONS = {"fp32": (torch.float32, compare.TOLERANCE), "bf16": (torch.bfloat16, 1e-2), "fp16": (torch.half, 1e-2)}
 # Stock refuses ZeRO-2 and ZeRO-3 under a pipeline.
 FIELD = (*(("zero_ext", stage) for stage in range(4)), ("stock", 0), ("stock", 1))
 
@@ -29,11 +29,13 @@ def run(quick: bool, rounds: int | None = None, micro_batches: int | None = None
     if world < 2 * STAGES or world % STAGES:
         raise Skipped(f"Two stages with replicas need an even number of ranks, 4 or more, and the job has {world}.")
     size = SIZE_ON_GPU if on_gpu() else QUICK_SIZE if quick else SIZE
-    for precision in ["bf16"] if quick else PRECISIONS:
+    for precision in ["fp32"] if quick else PRECISIONS:
         dtype, tolerance = PRECISIONS[precision]
-        if dtype not in get_accelerator().supported_dtypes():
-            events.tell("notes", f"{precision} is left out, since this device lacks it.")
-            continue
+        if not on_gpu():
+            # Torch computes in 16 bits on any CPU, but DeepSpeed's probe asks for hardware support.
+            get_accelerator().is_fp16_supported = lambda: True
+        if precision == "bf16":
+            events.tell("notes", "In bf16, DeepSpeed's pipeline optimizer shards its state even under ZeRO-0.")
         workload = equal_layers(precision, *size, ranks=STAGES)
         data = [(inputs.to(dtype), labels) for inputs, labels in workload.batches]
         workload = workload._replace(batches=data, learning_rate=1e-3)
@@ -61,6 +63,8 @@ def _build_and_meter(workload: Workload, count: int, kind: str, stage: int) -> t
     sharding = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket // 2 * 2}
     sharding.update(stage3_prefetch_bucket_size=bucket, stage3_param_persistence_threshold=bucket // 64)
     config: dict[str, Any] = {"zero_optimization": sharding, "bf16": {"enabled": workload.name == "bf16"}}
+    # Stock's pipeline never scales an fp16 loss without ZeRO, so only a scale of 1 gives it the same updates.
+    config["fp16"] = {"enabled": workload.name == "fp16", "loss_scale": 1}
     states, losses = [], []
     with metered() as meter:
         engine = build_engine(Contender(kind, "1f1b"), workload, count, STAGES, torch.optim.Adam, **config)

@@ -1,0 +1,162 @@
+"""Each suite on real ranks, with tiny settings. Times are only checked to be there."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks import BenchmarkError, Skipped, soak, step_hook
+from benchmarks.launch.rank import setting
+from benchmarks.meters import metered
+from benchmarks.pipeline import compare, contenders, depth, hugging_face, memory, speed, workloads, zero
+from benchmarks.report import plots, tables
+from benchmarks.report.targets import judge
+from tests.harness import device, on_ranks, run_ranks
+
+
+def as_result(suite, rows):
+    result = {"status": "done", "reason": None, "quick": False, "setting": setting(emulated=True), "notes": []}
+    result["rows"] = list(rows)
+    return json.loads(json.dumps({**result, "targets": judge(suite, result)}))
+
+
+def assert_reported(folder, suites):
+    assert "emulated" in tables.page(suites)
+    plots.draw(folder, suites)
+    assert all((folder / f"{name}.png").stat().st_size for name in suites)
+
+
+def named(result, field, workload):
+    return {row["contender"]: row[field] for row in result["rows"] if row["workload"] == workload}
+
+
+def speed_and_memory():
+    speed.QUICK = speed.LARGE_ON_GPU = speed.TINY
+    memory.MODELS, memory.QUICK_LENGTH = [workloads.large_activations], 8
+    return {
+        "speed": as_result("speed", speed.run(quick=True, rounds=2)),
+        "memory": as_result("memory", memory.run(quick=True, micro_batches=4, schedules=["1f1b"])),
+    }
+
+
+@pytest.mark.any_device
+def test_speed_and_memory(tmp_path):
+    suites = run_ranks(2, speed_and_memory)
+    assert suites[0]["speed"]["rows"] == suites[1]["speed"]["rows"]
+    timed, counted = suites[0].values()
+    losses = named(timed, "losses", "large layers")
+    assert {"stock 1f1b", "torch zbv", "zero_ext 1f1b", "zero_ext v_half, overlap", "limit"} <= set(losses)
+    assert all(row["ms_quartiles"][0] <= row["ms"] <= row["ms_quartiles"][1] for row in timed["rows"])
+    assert [target["at_most"] for target in timed["targets"]] == [1, 1, 1.08, 1]
+    peaks, held = (named(counted, field, "large activations") for field in ("peak_bytes", "held_bytes"))
+    assert peaks["zero_ext 1f1b"] < min(peaks["stock 1f1b"], peaks["torch 1f1b"])
+    assert held["zero_ext 1f1b"] < 10_000 < held["stock 1f1b"]
+    assert [target["at_most"] for target in counted["targets"]] == [1.05]
+    assert_reported(tmp_path, suites[0])
+    assert (tmp_path / "pipeline.png").exists()
+
+
+@on_ranks(2)
+def test_a_wrong_update_stops_the_comparison_before_any_timing():
+    def build(contender, workload, *rest, **options):
+        rate = workload.learning_rate / (1 if contender.engine == "stock" else 2)
+        return contenders.build(contender, workload._replace(learning_rate=rate), *rest, **options)
+
+    compare.build, compare.take_turns = build, None
+    with pytest.raises(BenchmarkError, match="losses disagree: zero_ext 1f1b"):
+        compare.speed(workloads.equal_layers("", *speed.TINY), [contenders.BASELINE, speed.PLAIN], 4, 2, True)
+
+
+@on_ranks(2)
+def test_what_cannot_run_is_left_out_by_name():
+    notes = []
+    contenders.events.tell = lambda kind, text: notes.append(text) if kind == "notes" else None
+    depth.LENGTH = 4
+    rows = depth.run(quick=True, micro_batches=3, schedules=["interleaved", "zb1p"])
+    assert [row["schedule"] for row in rows] == ["1f1b", "zb1p"]
+    assert len(notes) == 1 and "zero_ext interleaved is left out" in notes[0] and "multiple of 2" in notes[0]
+    with pytest.raises(Skipped, match="4 or more"):
+        next(zero.run(quick=True))
+
+
+@pytest.mark.any_device
+@on_ranks(1)
+def test_the_meter_counts_peak_and_held_bytes():
+    with metered() as meter:
+        kept = torch.ones(1024, device=device())
+        torch.ones(4096, device=device())
+        assert (meter.peak, meter.live) == (5 * kept.nbytes, kept.nbytes)
+
+
+def sharded_pipelines():
+    zero.QUICK_SIZE = zero.SIZE_ON_GPU = (64, 2)
+    zero.FIELD = (("zero_ext", 0), ("zero_ext", 3), ("stock", 1))
+    return as_result("zero", zero.run(quick=True, rounds=2, micro_batches=2))
+
+
+@pytest.mark.any_device
+def test_zero_stages(tmp_path):
+    result = run_ranks(4, sharded_pipelines)[0]
+    state = named(result, "state_bytes", "fp32")
+    weights = 4 * sum(parameter.nbytes for parameter in workloads.Transformer(64).parameters())
+    assert state["zero_ext ZeRO-0"] == pytest.approx(4 * weights, rel=0.05)  # with gradients and Adam's two moments
+    assert 2 * weights <= state["zero_ext ZeRO-3"] < 0.7 * state["zero_ext ZeRO-0"]
+    assert_reported(tmp_path, {"zero": result})
+
+
+def from_folder(folder):
+    with pytest.raises(Skipped, match=r"The model .*missing cannot be loaded"):
+        next(hugging_face.run(quick=True, model=f"{folder}/missing"))
+    import transformers
+
+    if dist.get_rank() == 0:
+        config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=2, n_head=2)
+        transformers.GPT2LMHeadModel(config).save_pretrained(f"{folder}/$gpt^$")
+        transformers.BertConfig().save_pretrained(f"{folder}/bert")
+    dist.barrier()
+    with pytest.raises(BenchmarkError, match="is a bert model"):
+        next(hugging_face.run(quick=True, model=f"{folder}/bert"))
+    return as_result("hugging_face", hugging_face.run(quick=True, model=f"{folder}/$gpt^$"))
+
+
+def test_a_hugging_face_model(tmp_path):
+    pytest.importorskip("transformers")
+    result = run_ranks(2, from_folder, str(tmp_path))[0]
+    assert [row["engine"] for row in result["rows"]] == ["stock", "torch", "zero_ext"]
+    assert all(row["losses"][1] < row["losses"][0] and row["peak_bytes"] and row["ms"] for row in result["rows"])
+    assert_reported(tmp_path, {"hugging_face": result})
+
+
+def hook_rows():
+    step_hook.DEPTH, step_hook.WARM_UP_STEPS, step_hook.TIMED_STEPS = 1, 1, 1
+    return as_result("step_hook", step_hook.run(quick=True))
+
+
+def test_the_step_hook(tmp_path):
+    result = run_ranks(1, hook_rows)[0]
+    clears = {row["contender"]: row["clears_per_step"] for row in result["rows"]}
+    assert (clears["never"], clears["every step"]) == (0, 1)
+    assert_reported(tmp_path, {"step_hook": result})
+
+
+def soaked(leaky):
+    if leaky:
+        kept, make = [], soak.batch
+        soak.batch = lambda length: kept.append(make(length)) or kept[-1]
+    return as_result("soak", soak.run(quick=True, steps=3 if leaky else 30))
+
+
+@pytest.mark.any_device
+def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
+    result = run_ranks(2, soaked, leaky=False)[0]
+    assert [row["workload"] for row in result["rows"]] == ["ZeRO-3", "pipeline"]
+    for row in result["rows"]:
+        assert (row["steps"], row["failures"], row["loads"], row["live_growth_bytes"]) == (30, 6, 3, 0)
+        assert row["losses"][1] < row["losses"][0]
+    assert_reported(tmp_path, {"soak": result})
+
+
+def test_the_soak_sees_a_leak():
+    targets = run_ranks(2, soaked, leaky=True)[0]["targets"]
+    assert [target["met"] for target in targets if "live" in target["what"]] == [False, False]
