@@ -9,7 +9,9 @@ from zero_ext import activation, cli
 
 def main(arguments: list[str]) -> int:
     # The launcher puts its own flag before the script's name.
-    count = next((i for i, argument in enumerate(arguments) if not argument.startswith("--local_rank=")), len(arguments))
+    count = next(
+        (i for i, argument in enumerate(arguments) if not argument.startswith("--local_rank=")), len(arguments)
+    )
     from_launcher, rest = arguments[:count], arguments[count:]
     if not from_launcher and (not rest or rest[0] in cli.COMMANDS or rest[0].startswith("-")):
         return cli.main(rest)

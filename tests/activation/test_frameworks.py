@@ -58,35 +58,36 @@ def accelerate_loop(section):
     return first + second, clears(model, section)
 
 
-def trainer_with_resume(section):
+def trainer_run(section, folder, checkpoint=None):
     from transformers import Trainer, TrainingArguments
 
-    def train(**resume):
-        model, samples, config = prepare(section)
-        arguments = TrainingArguments(
-            output_dir="out",
-            deepspeed=config,
-            accelerator_config={"use_configured_state": True},
-            max_steps=4,
-            save_steps=2,
-            logging_steps=1,
-            learning_rate=0.01,
-            per_device_train_batch_size=2,
-            gradient_accumulation_steps=2,
-            dataloader_pin_memory=False,
-            report_to="none",
-            disable_tqdm=True,
-        )
-        trainer = Trainer(model=model, args=arguments, train_dataset=samples)
-        trainer.train(**resume)
-        return [log["loss"] for log in trainer.state.log_history if "loss" in log], trainer.model_wrapped
-
-    losses, engine = train()
-    assert train(resume_from_checkpoint="out/checkpoint-2")[0] == pytest.approx(losses, rel=1e-5)
-    return losses, clears(engine, section)
+    model, samples, config = prepare(section)
+    arguments = TrainingArguments(
+        output_dir=str(folder),
+        deepspeed=config,
+        accelerator_config={"use_configured_state": True},
+        max_steps=4,
+        save_steps=2,
+        logging_steps=1,
+        learning_rate=0.01,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        dataloader_pin_memory=False,
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(model=model, args=arguments, train_dataset=samples)
+    trainer.train(resume_from_checkpoint=checkpoint)
+    return [log["loss"] for log in trainer.state.log_history if "loss" in log], clears(trainer.model_wrapped, section)
 
 
-@pytest.mark.parametrize(("job", "expected_clears"), [(accelerate_loop, 6), (trainer_with_resume, 2)])
-def test_same_losses_as_stock_and_resume(job, expected_clears):
-    (stock, _), (ours, cleared) = (run_ranks(2, job, section)[0] for section in ({}, SECTION))
-    assert len(ours) >= 4 and ours == stock and cleared == expected_clears
+def test_an_accelerate_loop_trains_as_on_stock_and_resumes():
+    (stock, _), (ours, cleared) = (run_ranks(2, accelerate_loop, section)[0] for section in ({}, SECTION))
+    assert len(ours) == 16 and ours == stock and cleared == 6
+
+
+def test_the_trainer_trains_as_on_stock_and_resumes(tmp_path):
+    stock, _ = run_ranks(2, trainer_run, {}, tmp_path / "stock")[0]
+    assert len(stock) == 4 and run_ranks(2, trainer_run, SECTION, tmp_path / "ours")[0] == (stock, 2)
+    resumed, _ = run_ranks(2, trainer_run, SECTION, tmp_path / "resumed", str(tmp_path / "ours" / "checkpoint-2"))[0]
+    assert resumed == pytest.approx(stock, rel=1e-5)

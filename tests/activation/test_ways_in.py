@@ -154,7 +154,9 @@ def test_zero_init_switches_gathering_on_before_any_engine():
 def test_a_bad_section_is_refused_before_the_model_is_touched():
     model = torch.nn.Linear(2, 2)
     with pytest.raises(zero_ext.ConfigError, match=r"zero_ext\.cache\.every"):
-        started(zero_ext.initialize, model, config={**BASE, "zero_optimization": {"stage": 3}, "zero_ext": {"every": 1}})
+        started(
+            zero_ext.initialize, model, config={**BASE, "zero_optimization": {"stage": 3}, "zero_ext": {"every": 1}}
+        )
     assert model.weight.shape == (2, 2)
 
 

@@ -93,7 +93,9 @@ def test_the_demo_trains_the_same_in_less_memory(command, tmp_path):
     assert float(ours[2]) < 0.8 * float(stock[2]) and (stock[5], ours[5]) == ("MiB", "B")
 
 
-@pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), (b"hi", "at least"), (b"ab\1\2\0" * 99, "not a text")])
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "cannot read"), (b"hi", "at least"), (b"ab\1\2\0" * 99, "not a text")]
+)
 def test_the_demo_refuses_bad_text(command, tmp_path, content, message):
     if content:
         (tmp_path / "text").write_bytes(content)

@@ -58,7 +58,13 @@ def test_no_file_names_a_plugin_class(zero):
 @pytest.mark.any_device
 @pytest.mark.parametrize(
     ("schedule", "zero", "precision"),
-    [("zbv", 0, "bf16"), ("1f1b", 2, "fp32"), ("1f1b", 3, "bf16"), ("interleaved", 3, "fp32"), ("dualpipev", 3, "fp16")],
+    [
+        ("zbv", 0, "bf16"),
+        ("1f1b", 2, "fp32"),
+        ("1f1b", 3, "bf16"),
+        ("interleaved", 3, "fp32"),
+        ("dualpipev", 3, "fp16"),
+    ],
 )
 @on_ranks(4)
 def test_sharded_pipelines_resume_exactly(schedule, zero, precision):
@@ -102,7 +108,10 @@ def test_across_schedules_with_the_optimizer_state(saver, loader, zero, precisio
 @pytest.mark.parametrize(("zero", "precision"), [(0, "fp16"), (1, "fp32"), (3, "fp32")])
 @on_ranks(2)
 def test_weights_alone_across_placements_survive_a_step(zero, precision):
-    first, second = trained("1f1b", zero=zero, precision=precision), fresh("interleaved", zero=zero, precision=precision)
+    first, second = (
+        trained("1f1b", zero=zero, precision=precision),
+        fresh("interleaved", zero=zero, precision=precision),
+    )
     second.engine.load_checkpoint("saved", load_optimizer_states=False)
     second.engine.basic_optimizer.param_groups[0]["lr"] = 0.0
     losses(second, 1)

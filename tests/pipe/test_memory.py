@@ -64,13 +64,16 @@ def test_logits_and_sent_outputs_are_gone_before_their_backward_pass(schedule):
     watched, seen = Storages(), []
 
     def watch(tensor):
-        watched.watch(tensor).register_hook(lambda _, own=Storages([tensor]): seen.append(own.live_bytes()))
+        own = Storages([watched.watch(tensor)])
+        tensor.register_hook(lambda _: seen.append(own.live_bytes()))
         return tensor
 
     def layers(stages):
         # ReLU saves its own output, so the next stage keeps nothing that is watched, even on the same rank.
-        return [nn.Embedding(VOCAB, 8), *(nn.Sequential(nn.ReLU(), nn.Linear(8, 30 if last else 8)) for last in
-                                          [False] * (stages - 2) + [True])]
+        return [
+            nn.Embedding(VOCAB, 8),
+            *(nn.Sequential(nn.ReLU(), nn.Linear(8, 30 if last else 8)) for last in [False] * (stages - 2) + [True]),
+        ]
 
     trial = Trial(schedule, layers=layers, loss_fn=token_loss)
     for layer in trial.layers:

@@ -65,7 +65,8 @@ def test_checkpointing(schedule, reentrant, zero):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "zero"), [("zb1p", 1), ("1f1b", 2), ("1f1b", 3), ("interleaved", 2), ("dualpipev", 2), ("dualpipev", 3)]
+    ("schedule", "zero"),
+    [("zb1p", 1), ("1f1b", 2), ("1f1b", 3), ("interleaved", 2), ("dualpipev", 2), ("dualpipev", 3)],
 )
 @on_ranks(4)
 def test_optimizer_offload(schedule, zero):

@@ -1,6 +1,7 @@
 """Pipelines with a tensor-parallel dimension, and with DeepSpeed's MoE layer."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -99,7 +100,7 @@ def train_sliced(engine, reference, step):
     grid = engine.grid
     data = [tokens(4, 10 * step + replica, lengths=(5, 3), size=1) for replica in range(grid.data_parallel_size)]
     loss = engine.train_batch(iter(data[grid.data_parallel_id]))
-    assert loss.item() == pytest.approx(reference_step(reference, sum(data, []), 0.1), rel=1e-4)
+    assert loss.item() == pytest.approx(reference_step(reference, [*itertools.chain(*data)], 0.1), rel=1e-4)
     for name, parameter in engine.module.named_parameters():
         expected = reference.get_parameter(name).detach()
         if getattr(parameter, "model_parallel", False):

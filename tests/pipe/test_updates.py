@@ -6,7 +6,20 @@ import torch.distributed as dist
 from torch import nn
 
 from tests.harness import on_ranks
-from tests.pipe.trial import ALL_SCHEDULES, WIDTH, Around, Block, Trial, adam, language_layers, whole
+from tests.pipe.trial import (
+    ALL_SCHEDULES,
+    WIDTH,
+    Around,
+    Block,
+    Trial,
+    adam,
+    initialize,
+    language_layers,
+    module_for,
+    token_loss,
+    tokens,
+    whole,
+)
 
 schedules = pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 
@@ -108,6 +121,44 @@ def test_clipping_when_stages_have_different_groups(precision, zero):
         return [*language_layers(stages)[:-1], nn.Linear(WIDTH, 30)]
 
     Trial(layers=tableless_end, optimizer=by_kind, precision=precision, zero=zero, clip=0.3).run()
+
+
+@pytest.mark.parametrize(
+    ("schedule", "precision", "zero"),
+    [
+        ("zb1p", "fp32", 0),
+        ("1f1b", "bf16", 0),
+        ("1f1b", "fp16", 0),
+        ("1f1b", "fp32", 1),
+        ("1f1b", "fp32", 2),
+        ("1f1b", "fp32", 3),
+    ],
+)
+@pytest.mark.parametrize("frozen", [0, 1])
+@on_ranks(2)
+def test_a_frozen_stage(schedule, precision, zero, frozen):
+    def layers(stages):
+        built = language_layers(stages)
+        for layer in built[2 * frozen :][:2]:
+            layer.requires_grad_(False)
+        return built
+
+    Trial(schedule, layers=layers, precision=precision, zero=zero, clip=0.3).run()
+
+
+@on_ranks(2)
+def test_a_stage_without_parameters_and_an_optimizer_from_the_config():
+    table = nn.Embedding(23, 23)
+    module = module_for("1f1b", [torch.abs, table], loss_fn=token_loss)
+    optimizer = {"type": "Adam", "params": {"lr": 0.1, "torch_adam": True}}
+    config = {
+        "train_batch_size": 2,
+        "optimizer": optimizer,
+        "zero_optimization": {"stage": 1, "reduce_bucket_size": 999},
+    }
+    engine = initialize(model=module, config=config)
+    first, second = (engine.train_batch(iter(tokens(1))) for _ in range(2))
+    assert second < first
 
 
 class Sometimes(Block):

@@ -16,13 +16,16 @@ from deepspeed.runtime.pipe.module import PipelineModule
 
 from zero_ext._deepspeed import pipe_relocation, pipe_sharding
 from zero_ext._deepspeed.overrides import overridden
+from zero_ext._deepspeed.pipe_saved_state import INDEX_KEY
 from zero_ext._deepspeed.pipe_stages import show_stage, stages_per_rank
 
 
 class CheckpointMethods(PipelineEngine):
     _layers_moved = False
 
-    def save_checkpoint(self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def save_checkpoint(
+        self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
         state = {**pipe_relocation.parameter_index(self), **(client_state or {})}
         return super().save_checkpoint(save_dir, tag, state, *args, **kwargs)
 
@@ -52,7 +55,7 @@ class CheckpointMethods(PipelineEngine):
         with guard:
             path, client_state = super().load_checkpoint(*args, **kwargs)
         if path is not None:
-            client_state.pop(pipe_relocation.INDEX_KEY, None)
+            client_state.pop(INDEX_KEY, None)
             if not (with_state or self.zero_optimization()) and hasattr(self.optimizer, "refresh_fp32_params"):
                 self.optimizer.refresh_fp32_params()  # or the next step would bring the old weights back
         return path, client_state

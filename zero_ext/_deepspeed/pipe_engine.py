@@ -79,14 +79,16 @@ class _PastTheRefusal(DeepSpeedEngine):
         super().__init__(*args, **kwargs)
 
         def answer_once() -> int:
-            del vars(self)["zero_optimization_stage"]
+            del self.zero_optimization_stage
             return 0
 
-        vars(self)["zero_optimization_stage"] = answer_once
+        self.zero_optimization_stage = answer_once
 
 
 class OpenEngine(CheckpointMethods, _PastTheRefusal):
     """Keeps stock's ``train_batch``, with its timers, log and monitor, around a subclass's :meth:`run_step`."""
+
+    data_iterator: Any
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # By name, since DualPipeVEngine's constructor refuses setups that only its own executor cannot run.

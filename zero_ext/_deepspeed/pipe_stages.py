@@ -28,6 +28,7 @@ def show_stage(module: Any, index: int) -> None:
 class InterleavedModule(PipelineModule):
     """Deals the stages out round the ranks. It shows one at a time, under the names that DualPipeVModule uses."""
 
+    num_stages: int
     stages_per_rank = 1
 
     def _partition_layers(self, method: str = "uniform") -> None:

@@ -129,7 +129,7 @@ def _watched_sharding(stock: Callable[..., Any], args: tuple, kwargs: dict[str, 
 
 
 def _settings(candidates: list[Any], without_section: WithoutSection) -> Settings | None:
-    config = next((candidate for candidate in candidates if candidate is not None), {})
+    config: Any = next((candidate for candidate in candidates if candidate is not None), {})
     try:
         keys = read_config(config)
     except ConfigError:

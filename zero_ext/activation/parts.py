@@ -61,7 +61,9 @@ def begin_sharding(context: Any, settings: Settings) -> None:
 
 def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
     switch_on(settings)
-    if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (settings.enabled and settings.pipeline.enabled):
+    if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (
+        settings.enabled and settings.pipeline.enabled
+    ):
         raise ConfigError("A module with several stages per rank needs zero_ext.enabled and zero_ext.pipeline.enabled.")
     if not settings.enabled:
         return stock_initialize()

@@ -71,7 +71,9 @@ def timeline(figures: Figures, width: int) -> str:
         stages = sorted({action.stage for _, action in starts})
         cells = ["."] * figures.ticks
         for tick, (kind, stage, _) in starts:
-            cells[tick : tick + TICKS[kind]] = (kind.value.lower() if stages.index(stage) % 2 else kind.value) * TICKS[kind]
+            cells[tick : tick + TICKS[kind]] = (kind.value.lower() if stages.index(stage) % 2 else kind.value) * TICKS[
+                kind
+            ]
         label, row = f"  rank {rank:<{len(str(len(figures.starts) - 1))}} ", "".join(cells)
         half = max((width - len(label) - 3) // 2, 10)
         lines.append(label + (row if len(row) <= 2 * half + 3 else f"{row[:half]} ~ {row[-half:]}"))

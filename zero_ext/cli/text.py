@@ -17,7 +17,10 @@ def table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
     """The first ``text_columns`` are aligned left, and the figures after them right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     aligned = (
-        (cell.ljust(width) if index < text_columns else cell.rjust(width) for index, (cell, width) in enumerate(zip(row, widths, strict=True)))
+        (
+            cell.ljust(width) if index < text_columns else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
         for row in rows
     )
     return "\n".join("  ".join(cells).rstrip() for cells in aligned)

@@ -57,7 +57,9 @@ class StageGraph:
         attached = _Inlet.apply(torch.empty(0, requires_grad=True), wanted, self._input_gradients)
         self._inlet = attached[0].grad_fn
         fresh = iter(attached)
-        return [next(fresh) if needed else t for t, needed in zip(received.tensors, received.needs_gradient, strict=True)]
+        return [
+            next(fresh) if needed else t for t, needed in zip(received.tensors, received.needs_gradient, strict=True)
+        ]
 
     def end_in_outputs(self, description: Any, outputs: list[torch.Tensor]) -> Bundle:
         needs_gradient = [output.requires_grad and torch.is_grad_enabled() for output in outputs]

@@ -47,7 +47,9 @@ def put_together(description: Any, tensors: list[Any]) -> Any:
 
 def _named_tuple(module: str, name: str) -> Any:
     """The named tuple class of that name, if its module is already loaded."""
-    kind: Any = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    kind: Any = functools.reduce(
+        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
+    )
     if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
         raise BoundaryError(
             f"The named tuple {module}.{name} cannot cross a stage boundary. "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext._deepspeed import pipe_engine
+from zero_ext._deepspeed import pipe_engine, pipe_frozen
 from zero_ext.config import PipelineSettings
 from zero_ext.control import accelerator_device
 from zero_ext.errors import ConfigError, warn
@@ -32,6 +32,7 @@ def build_engine(settings: PipelineSettings, verify: Callable[[list[int]], None]
     _refuse_together(module, support.check_layers(module))
     if uneven:
         pipe_engine.create_expert_groups(module, expert_sizes, parsed)
+    pipe_frozen.fill_empty_groups(arguments)
     engine = (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, **arguments)
     verify(list(range(dist.get_world_size())))
     engine.connect(has_experts=any(size > 1 for size in expert_sizes))

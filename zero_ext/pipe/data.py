@@ -131,7 +131,9 @@ def _halves(batch: Any, wanted: set[int]) -> dict[int, Any]:
     if isinstance(batch, Mapping | str) or not hasattr(batch, "__getitem__") or len(batch) <= max(wanted):
         raise DataError(f"A batch must be a pair (inputs, labels), and this one is {_outline(batch)}.")
     if len(batch) > 2:
-        warn(f"a batch has {len(batch)} items. Only the first two, inputs and labels, are used; nest the rest in those.")
+        warn(
+            f"a batch has {len(batch)} items. Only the first two, inputs and labels, are used; nest the rest in those."
+        )
     return {half: batch[half] for half in wanted}
 
 

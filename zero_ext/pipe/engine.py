@@ -209,7 +209,7 @@ class PipelineEngine(OpenEngine):
         if self.zero_optimization_partition_weights() and not pipe_stages.is_reentrant(checkpoint):
             warn("use_reentrant false does not work under ZeRO-3, so the layers are checkpointed reentrantly.")
             checkpoint = pipe_stages.reentrant_twin(checkpoint)
-        trains = any(parameter.requires_grad for parameter in self.module.parameters())
+        trains = any(p.requires_grad for layer in self.module.children() for p in layer.parameters())
         return functools.partial(checkpoint_any, checkpoint, trains and pipe_stages.is_reentrant(checkpoint))
 
 

@@ -144,7 +144,9 @@ class Executor:
             self._attempt(action, "fetch", self._feed.draw, half, collective=False)
             self._attempt(action, "preparation of the batch", self._feed.prepare, half, broadcasts)
 
-    def _attempt(self, action: Action, activity: str, work: Callable[[Any], None], given: Any, collective: bool) -> None:
+    def _attempt(
+        self, action: Action, activity: str, work: Callable[[Any], None], given: Any, collective: bool
+    ) -> None:
         self._place = (action.stage, action.micro_batch, activity)
         if collective and self._wiring.mates and not self._mates_dropped:
             # A rank must not enter a collective that a mate who has dropped the step will skip.

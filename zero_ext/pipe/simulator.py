@@ -6,9 +6,20 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zero_ext.pipe import schedules
-from zero_ext.pipe.plan import TICKS, Exchange, Message, PlanError, Program, Transfer, lower, in_flight, made_by, needed_by
-from zero_ext.pipe.tuning import tuned
+from zero_ext.pipe.plan import (
+    TICKS,
+    Exchange,
+    Message,
+    PlanError,
+    Program,
+    Transfer,
+    in_flight,
+    lower,
+    made_by,
+    needed_by,
+)
 from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
+from zero_ext.pipe.tuning import tuned
 
 # Planning as if transfers took time puts each receive at least one action ahead of its use.
 OVERLAP_LATENCY = 1

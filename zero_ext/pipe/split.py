@@ -53,7 +53,7 @@ def run_input_pass(root: torch.Tensor, inlet: Any) -> WeightPass:
 
     hooks = [fork.register_prehook(functools.partial(note, fork)) for fork in deferred]
     # The graph is retained for the forks' sake. Every other spine node is done with its tensors once it has run.
-    finished = (node for node in spine if node not in deferred and _saved_names(type(node)))
+    finished = (node for node in spine if node not in deferred and _saved_names(node.__class__))
     hooks += [node.register_hook(functools.partial(_free_saved, node)) for node in finished]
     try:
         torch.autograd.backward(root, torch.ones_like(root), retain_graph=True, inputs=now)
@@ -121,12 +121,12 @@ def _is_indivisible(nodes: dict[Any, list[Any]]) -> bool:
 
 
 @functools.cache
-def _saved_names(kind: type) -> tuple[str, ...]:
+def _saved_names(kind: Any) -> tuple[str, ...]:
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
 
 
 def _saved_by(node: Any) -> list[Any]:
-    saved = [getattr(node, name) for name in _saved_names(type(node))]
+    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
     return [item for group in saved for item in (group if isinstance(group, tuple) else [group])]
 
 

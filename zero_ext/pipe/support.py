@@ -37,7 +37,9 @@ _OFF = '"pipeline": {"enabled": false}'
 
 
 def _setting(config: Any, path: str) -> Any:
-    return functools.reduce(lambda keys, key: keys.get(key) if isinstance(keys, dict) else None, path.split("."), config)
+    return functools.reduce(
+        lambda keys, key: keys.get(key) if isinstance(keys, dict) else None, path.split("."), config
+    )
 
 
 def _is_on(config: Any, path: str) -> bool:

@@ -77,7 +77,7 @@ def unpack(parcel: Parcel, device: torch.device, slices: Any) -> Bundle:
         buffer = _joined(next(buffers).to(device), slices) if shared else next(buffers)
         # Not a view of the buffer: autograd forbids in-place work on some views.
         storage = buffer.to(home).untyped_storage()
-        tensors.append(torch.empty(0, dtype=dtype_named(name), device=home).set_(storage, 0, shape))
+        tensors.append(torch.empty(0, dtype=dtype_named(name), device=home).set_(storage, 0, shape, ()))
     return Bundle(description, tensors, needs_gradient)
 
 

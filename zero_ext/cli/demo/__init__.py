@@ -37,7 +37,9 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text").write_text(text, encoding="utf-8")
         results = _launch(Path(folder), args.steps)
-    rows = [("job", "engine", "first loss", "last loss", "peak memory", "held after a step", "step time")]
+    rows: list[tuple[str, ...]] = [
+        ("job", "engine", "first loss", "last loss", "peak memory", "held after a step", "step time")
+    ]
     for result in sorted(results, key=lambda result: result["job"] != "pipeline"):
         losses = (f"{loss:.4f}" for loss in result["losses"])
         memory = map(format_bytes, (result["peak"], result["held"]))

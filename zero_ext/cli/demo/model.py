@@ -26,7 +26,9 @@ class Block(nn.Module):
         super().__init__()
         self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.merge = nn.Linear(WIDTH, WIDTH)
-        self.mix = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+        self.mix = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         heads = self.project(hidden).unflatten(-1, (3 * HEADS, -1)).transpose(1, 2).chunk(3, dim=1)
