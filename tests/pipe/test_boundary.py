@@ -3,6 +3,7 @@
 import collections
 import functools
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -51,9 +52,10 @@ def round_trip(value):
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
-@given(values)
-def test_any_value_arrives_as_it_left(value):
-    (sent, sent_spec), (got, got_spec) = map(pytree.tree_flatten, (value, round_trip(value)))
+@given(values, st.sampled_from([0, 16, 10_000]))
+def test_any_value_arrives_as_it_left(value, inline_bytes):
+    with mock.patch.object(wire, "INLINE_BYTES", inline_bytes):
+        (sent, sent_spec), (got, got_spec) = map(pytree.tree_flatten, (value, round_trip(value)))
     assert sent_spec == got_spec
     for before, after in zip(sent, got, strict=True):
         assert type(before) is type(after)

@@ -143,11 +143,11 @@ def test_partitioning_halves_the_bytes_sent():
         sizes, stock = [], dist.batch_isend_irecv
 
         def counting(operations, sizes=sizes, stock=stock):
-            sizes += [op.tensor.nbytes for op in operations if op.op is dist.isend and op.tag == 0]
+            sizes += [op.tensor.nbytes for op in operations if op.op is dist.isend]
             return stock(operations)
 
         dist.batch_isend_irecv = counting
-        engine.train_batch(iter(tokens(4, size=1)))
+        engine.train_batch(iter(tokens(4, size=1, lengths=[20])))
         dist.batch_isend_irecv, sent[partitioned] = stock, max(sizes)
     assert sent[True] * 2 == sent[False]
 

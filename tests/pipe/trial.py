@@ -11,9 +11,11 @@ from deepspeed.pipe import TiedLayerSpec
 from torch import nn
 
 import zero_ext
+from zero_ext.pipe import wire
 from zero_ext.pipe.schedules import SCHEDULES, placement_for
 
 WIDTH, VOCAB = 12, 23
+wire.INLINE_BYTES = 200  # so that these tiny models use both routes, in the header and beside it
 ALL_SCHEDULES = list(SCHEDULES)
 PRECISIONS = {
     "fp32": {},

@@ -64,6 +64,9 @@ class _Pending:
             wait_for_transfer(*self.works.pop(0))
 
 
+_End = tuple[_Pending, bool, torch.Tensor]  # whose it is, whether it sends, and what
+
+
 class Transport:
     """At most one transfer to each peer and one from it is open at a time, which bounds the buffers."""
 
@@ -97,7 +100,7 @@ class Transport:
         # that word would otherwise queue behind the bytes of our own send.
         headers = [(pending, False, self._room_for_header(pending)) for pending in receives]
         headers += [(pending, True, self._header_of(pending, take(pending.transfer.message))) for pending in sends]
-        self._post(headers, self._side.group, _HEADER_TAG)
+        self._post_aside(headers, _HEADER_TAG)
         outgoing = [(pending, True, buffer) for pending in sends for buffer in self._payload_of(pending)]
         incoming = [(pending, False, buffer) for pending in receives for buffer in self._room_for_payload(pending)]
         self._post(incoming + outgoing, self._group)
@@ -159,7 +162,7 @@ class Transport:
         if pending.guess is None or pending.guess == pending.sizes:
             return pending.buffers
         spilled = [buffer.cpu() for buffer in pending.buffers]
-        self._post([(pending, True, buffer) for buffer in spilled], self._side.group, _SPILL_TAG)
+        self._post_aside([(pending, True, buffer) for buffer in spilled], _SPILL_TAG)
         filler = self._allocate(pending.guess)
         pending.buffers = spilled + filler
         return filler
@@ -184,7 +187,7 @@ class Transport:
             if pending.sizes not in (None, pending.guess):
                 pending.buffers = []
                 pending.buffers = self._allocate(pending.sizes or (), self._side.device)
-                self._post([(pending, False, buffer) for buffer in pending.buffers], self._side.group, _SPILL_TAG)
+                self._post_aside([(pending, False, buffer) for buffer in pending.buffers], _SPILL_TAG)
         pending.wait()
         dropped = pending.sizes is None
         self._arrived[pending.transfer.message] = None if dropped else Parcel(pending.header, pending.buffers)
@@ -204,14 +207,27 @@ class Transport:
             self._make_room(error)
         return allocate()  # the peer has posted its end, so the transfer must still take place
 
-    def _post(self, ends: list[tuple[_Pending, bool, torch.Tensor]], group: Any, tag: int = 0) -> None:
+    def _peer(self, pending: _Pending, sends: bool) -> int:
+        return self._ranks[pending.transfer.receiver if sends else pending.transfer.sender]
+
+    def _post_aside(self, ends: list[_End], tag: int) -> None:
+        if not self._side.on_host:
+            self._post(ends, self._side.group)
+            return
+        # Gloo needs no batch, and its side channel numbers the ranks as the job does.
+        for pending, sends, tensor in ends:
+            post = self._side.group.send if sends else self._side.group.recv
+            pending.works.append((post([tensor], self._peer(pending, sends), tag), True))
+
+    def _post(self, ends: list[_End], group: Any) -> None:
         if not ends:
             return
-        operations = []
-        for pending, sends, tensor in ends:
-            peer = self._ranks[pending.transfer.receiver if sends else pending.transfer.sender]
-            operations.append(dist.P2POp(dist.isend if sends else dist.irecv, tensor, peer, group, tag))
-        works = dist.batch_isend_irecv(operations)
+        works = dist.batch_isend_irecv(
+            [
+                dist.P2POp(dist.isend if sends else dist.irecv, tensor, self._peer(pending, sends), group)
+                for pending, sends, tensor in ends
+            ]
+        )
         # Gloo gives a handle for each operation, NCCL one for the batch.
         for index, (pending, _, tensor) in enumerate(ends):
             pending.works += [(work, tensor.is_cpu) for work in ([works[index]] if len(works) == len(ends) else works)]
