@@ -1,6 +1,7 @@
 """Counts the tensor bytes that a piece of work allocates."""
 
 import gc
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,9 +67,5 @@ def allocator_peak(action: Callable[[], Any]) -> int:
         return meter.peak
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         action()
-    changes = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    total = peak = 0
-    for change in sorted(changes, key=lambda event: event.start_ns()):
-        total += change.nbytes()
-        peak = max(peak, total)
-    return peak
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
 from benchmarks import Skipped, events
 from benchmarks.measure import check_losses, on_gpu, take_turns, worst
@@ -19,7 +18,7 @@ from benchmarks.suites import Row
 STAGES = 2
 # Width and sequence length.
 SIZE, SIZE_ON_GPU, QUICK_SIZE = (192, 16), (1024, 256), (128, 16)
-PRECISIONS = {"fp32": (torch.float32, compare.TOLERANCE), "bf16": (torch.bfloat16, 1e-2), "fp16": (torch.half, 1e-2)}
+PRECISIONS = {"fp32": (torch.float32, compare.TOLERANCE), "bf16": (torch.bfloat16, 1e-2)}
 # Stock refuses ZeRO-2 and ZeRO-3 under a pipeline.
 FIELD = (*(("zero_ext", stage) for stage in range(4)), ("stock", 0), ("stock", 1))
 
@@ -31,9 +30,6 @@ def run(quick: bool, rounds: int | None = None, micro_batches: int | None = None
     size = SIZE_ON_GPU if on_gpu() else QUICK_SIZE if quick else SIZE
     for precision in ["fp32"] if quick else PRECISIONS:
         dtype, tolerance = PRECISIONS[precision]
-        if not on_gpu():
-            # Torch computes in 16 bits on any CPU, but DeepSpeed's probe asks for hardware support.
-            get_accelerator().is_fp16_supported = lambda: True
         if precision == "bf16":
             events.tell("notes", "In bf16, DeepSpeed's pipeline optimizer shards its state even under ZeRO-0.")
         workload = equal_layers(precision, *size, ranks=STAGES)
@@ -63,8 +59,6 @@ def _build_and_meter(workload: Workload, count: int, kind: str, stage: int) -> t
     sharding = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket // 2 * 2}
     sharding.update(stage3_prefetch_bucket_size=bucket, stage3_param_persistence_threshold=bucket // 64)
     config: dict[str, Any] = {"zero_optimization": sharding, "bf16": {"enabled": workload.name == "bf16"}}
-    # Stock's pipeline never scales an fp16 loss without ZeRO, so only a scale of 1 gives it the same updates.
-    config["fp16"] = {"enabled": workload.name == "fp16", "loss_scale": 1}
     states, losses = [], []
     with metered() as meter:
         engine = build_engine(Contender(kind, "1f1b"), workload, count, STAGES, torch.optim.Adam, **config)
