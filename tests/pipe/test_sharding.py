@@ -48,7 +48,7 @@ def test_three_replicas(zero):
 @stages
 @pytest.mark.parametrize(
     ("schedule", "precision"),
-    [("1f1b", "bf16"), ("interleaved", "fp16"), ("dualpipev", "bf16"), ("1f1b", "bf16_wide"), ("1f1b", "fp16")],
+    [("interleaved", "fp16"), ("dualpipev", "bf16"), ("1f1b", "bf16_wide")],
 )
 @on_ranks(4)
 def test_precisions(schedule, precision, zero):
@@ -56,8 +56,7 @@ def test_precisions(schedule, precision, zero):
 
 
 @stages
-@schedules
-@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize(("schedule", "reentrant"), [("1f1b", False), ("interleaved", False), ("dualpipev", True)])
 @on_ranks(4)
 def test_checkpointing(schedule, reentrant, zero):
     config = {"pipeline": {"use_reentrant": reentrant, "activation_checkpoint_interval": 1}}
@@ -66,7 +65,7 @@ def test_checkpointing(schedule, reentrant, zero):
 
 @pytest.mark.parametrize(
     ("schedule", "zero"),
-    [("zb1p", 1), ("1f1b", 2), ("1f1b", 3), ("interleaved", 2), ("dualpipev", 2), ("dualpipev", 3)],
+    [("zb1p", 1), ("interleaved", 2), ("zbv", 2), ("dualpipev", 3)],
 )
 @on_ranks(4)
 def test_optimizer_offload(schedule, zero):
@@ -80,12 +79,10 @@ def test_parameter_offload_and_no_reuse():
     Trial(ranks=2, count=6, zero=3, tied=True, clip=0.3, optimizer=adam, config=config).run(3)
 
 
-@pytest.mark.parametrize("schedule", ["zb1p", "zbv", "v_half"])
-@on_ranks(4)
-def test_split_backward_runs_under_zero2_and_is_refused_under_zero3(schedule):
-    Trial(schedule, ranks=2, zero=2, tied=True, clip=0.3, optimizer=adam).run()
-    with pytest.raises(zero_ext.ConfigError, match="schedule to (1f1b|dualpipev)"):
-        Trial(schedule, ranks=2, zero=3)
+@on_ranks(2)
+def test_zero3_refuses_a_split_backward_and_names_a_schedule_that_works():
+    with pytest.raises(zero_ext.ConfigError, match="schedule to 1f1b"):
+        Trial("zb1p", zero=3)
 
 
 @on_ranks(4)

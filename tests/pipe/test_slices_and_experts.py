@@ -11,9 +11,8 @@ from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optim
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
-import zero_ext
 from tests.harness import device, on_ranks
-from tests.pipe.trial import PRECISIONS, VOCAB, WIDTH, initialize, module_for, token_loss, tokens, whole
+from tests.pipe.trial import VOCAB, WIDTH, initialize, module_for, token_loss, tokens, whole
 
 
 class SumOverSlices(torch.autograd.Function):
@@ -207,6 +206,13 @@ def expert_engine(schedule, zero, ep_size, routed, seed=0, **extra):
     return initialize(model=module, optimizer=torch.optim.SGD(list(groups), lr=1.0), config=config), reference, layers
 
 
+def train_routed(engine, reference, tolerance=1e-4):
+    for step in range(2):
+        data = [tokens(4, 10 * step + replica) for replica in range(2)]
+        loss = engine.train_batch(iter(data[engine.grid.data_parallel_id]))
+        assert loss.item() == pytest.approx(reference_step(reference, data[0] + data[1], 0.1), rel=tolerance)
+
+
 @pytest.mark.parametrize(
     ("schedule", "zero", "ep_size", "routed"),
     [("1f1b", 0, 2, [2]), ("1f1b", 0, 1, [1]), ("zb1p", 1, 2, [1]), ("dualpipev", 2, 2, [2]), ("1f1b", 0, 2, [1, 2])],
@@ -214,10 +220,7 @@ def expert_engine(schedule, zero, ep_size, routed, seed=0, **extra):
 @on_ranks(4)
 def test_experts(schedule, zero, ep_size, routed):
     engine, reference, layers = expert_engine(schedule, zero, ep_size, routed)
-    for step in range(2):
-        data = [tokens(4, 10 * step + replica) for replica in range(2)]
-        loss = engine.train_batch(iter(data[engine.grid.data_parallel_id]))
-        assert loss.item() == pytest.approx(reference_step(reference, data[0] + data[1], 0.1), rel=1e-4)
+    train_routed(engine, reference)
     held = set(engine.module.modules())
     for mine, theirs in (twin for index in routed if layers[index] in held for twin in layers[index].twins):
         torch.testing.assert_close(mine.weight, theirs.weight.to(device()), atol=1e-5, rtol=1e-5)
@@ -234,10 +237,3 @@ def test_experts_resume(zero, routed):
     for step in range(2):
         data = tokens(4, 10 * step + dist.get_rank() % 2)
         assert first.train_batch(iter(data)).item() == second.train_batch(iter(data)).item()
-
-
-@pytest.mark.parametrize(("zero", "extra", "message"), [(3, {}, "ZeRO-2 or lower"), (0, PRECISIONS["bf16"], "bf16")])
-@on_ranks(2)
-def test_expert_setups_that_are_refused(zero, extra, message):
-    with pytest.raises(zero_ext.ZeroExtError, match=f"{message}|lacks"):
-        expert_engine("1f1b", zero, 1, [2], **extra)

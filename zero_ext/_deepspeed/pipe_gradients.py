@@ -133,6 +133,8 @@ class ShardedGradients(WholeGradients):
         return self._tied_sums[weight]
 
     def reduce(self, engine: Any) -> None:
+        if engine.zero_optimization_partition_weights():
+            engine.optimizer._partition_all_parameters()  # a tied weight may be half fetched, and the step would do this anyway
         engine._force_grad_boundary = True
         with self._reducing(engine):
             for weight, group in tied_across_ranks(engine):
@@ -148,7 +150,7 @@ class ShardedGradients(WholeGradients):
         optimizer = engine.optimizer
         if engine.zero_optimization_partition_weights():
             optimizer.zero_grad()
-            optimizer._partition_all_parameters()
+            engine.optimizer._partition_all_parameters()
         else:
             super().drop(engine)
             optimizer.micro_step_id = -1

@@ -1,6 +1,5 @@
 """Builds the right engine for a pipeline module, or refuses on every rank."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +10,12 @@ from zero_ext.config import PipelineSettings
 from zero_ext.control import accelerator_device
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe import support
-from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine
+from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.module import placement_of
 
 
-def build_engine(settings: PipelineSettings, verify: Callable[[list[int]], None], **arguments: Any) -> Any:
-    """``arguments`` are those of DeepSpeed's constructor. ``verify`` checks that some ranks run this plugin."""
+def build_engine(settings: PipelineSettings, verify: Verify, **arguments: Any) -> Any:
+    """``arguments`` are those of DeepSpeed's constructor."""
     module, config, parsed = arguments["model"], arguments["config"], arguments["config_class"]
     verify(pipe_engine.meet_as_stock_would(module))
     v_shaped = placement_of(module).v_shaped
@@ -33,10 +32,7 @@ def build_engine(settings: PipelineSettings, verify: Callable[[list[int]], None]
     if uneven:
         pipe_engine.create_expert_groups(module, expert_sizes, parsed)
     pipe_frozen.fill_empty_groups(arguments)
-    engine = (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, **arguments)
-    verify(list(range(dist.get_world_size())))
-    engine.connect(has_experts=any(size > 1 for size in expert_sizes))
-    return engine
+    return (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, verify=verify, **arguments)
 
 
 def _refuse_together(module: Any, problem: str | None) -> None:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from zero_ext import control
 from zero_ext._deepspeed import pipe_stages
-from zero_ext._deepspeed.pipe_engine import OpenDualPipeVEngine, OpenEngine
+from zero_ext._deepspeed.pipe_engine import OpenDualPipeVEngine, OpenEngine, survey_experts
 from zero_ext.config import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.pipe import failure, schedules, support
@@ -25,13 +25,17 @@ from zero_ext.pipe.schedules import B, F, I, Pass, W
 from zero_ext.pipe.simulator import proven_program
 from zero_ext.pipe.transport import Transport
 
+Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
+
 _engine_numbers = itertools.count()
 
 
 class PipelineEngine(OpenEngine):
     """DeepSpeed's pipeline engine on another executor. ``initialize`` builds it."""
 
-    def __init__(self, *args: Any, settings: PipelineSettings | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, settings: PipelineSettings | None = None, verify: Verify | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self._settings = settings or parse_section(self.config.get("zero_ext", {})).pipeline
         self.schedule_name = support.schedule_for(self.module, self._settings)
@@ -44,14 +48,17 @@ class PipelineEngine(OpenEngine):
         self._number = next(_engine_numbers)
         self._program(self.micro_batches, training=True)
         self._dropped_step = False
+        if verify:
+            verify(list(range(dist.get_world_size())))
+        self._connect()
 
-    def connect(self, has_experts: bool) -> None:
+    def _connect(self) -> None:
         """Open the channels between ranks. Collective over all of them."""
         grid, self._side = self.grid, control.channel("pipeline")
         ranks, group = list(grid.pp_group), grid.get_pipe_parallel_group()
         # NCCL wants every rank of a group in the group's first operation.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-        passes = self._collective_passes(has_experts)
+        passes = self._collective_passes()
         mates = None
         if passes and self.num_stages < dist.get_world_size():
             stages = [grid.topology().get_axis_list("pipe", stage) for stage in range(self.num_stages)]
@@ -71,8 +78,9 @@ class PipelineEngine(OpenEngine):
         loss_rank = ranks[self._placement.rank_of(self._placement.stages - 1)]
         self._announcement = Announcement(loss_rank, ranks, group, self._side, self.device)
 
-    def _collective_passes(self, has_experts: bool) -> frozenset[Pass]:
-        if self.is_model_parallel or has_experts or self.zero_optimization_partition_weights():
+    def _collective_passes(self) -> frozenset[Pass]:
+        spread_experts = max(survey_experts(self.module)[0], default=1) > 1
+        if self.is_model_parallel or spread_experts or self.zero_optimization_partition_weights():
             return frozenset((F, B, I, W))
         return frozenset((B, I, W) if self.zero_optimization_partition_gradients() else ())
 
