@@ -96,6 +96,8 @@ def module_for(schedule, layers, ranks=None, **options):
 
 
 def initialize(stock=False, **arguments):
+    if stock and "_backward_prologue_per_tensor" not in vars(deepspeed.PipelineEngine):
+        pytest.skip("this release's own pipeline divides gradients by the micro-batch count once for every stage")
     try:
         return (deepspeed if stock else zero_ext).initialize(**arguments)[0]
     except zero_ext.ZeroExtError as error:

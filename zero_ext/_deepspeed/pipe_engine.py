@@ -172,6 +172,9 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
         for name, value in list(vars(self).items()):
             if isinstance(value, types.FunctionType) and any(_holds(cell, self) for cell in value.__closure__ or ()):
                 delattr(self, name)
+        for name in ("module_forward_pre_hook", "module_forward_post_hook"):  # older releases leave these
+            if hook := vars(self).get(name):
+                hook.remove()
         if timer := vars(self).get("batch_timer"):
             timer.logging = None
         optimizer = vars(self).get("optimizer")

@@ -134,7 +134,8 @@ class ShardedGradients(WholeGradients):
 
     def reduce(self, engine: Any) -> None:
         if engine.zero_optimization_partition_weights():
-            engine.optimizer._partition_all_parameters()  # a tied weight may be half fetched, and the step would do this anyway
+            # A tied weight may be half fetched. The optimizer step would do this next in any case.
+            engine.optimizer._partition_all_parameters()
         engine._force_grad_boundary = True
         with self._reducing(engine):
             for weight, group in tied_across_ranks(engine):

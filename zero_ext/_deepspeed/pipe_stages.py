@@ -1,7 +1,9 @@
 """A pipeline module's stages: which ones a rank holds, and showing one of them at a time."""
 
+import bisect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import deepspeed.pipe
@@ -9,6 +11,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.pipe.module import PipelineModule
+
+from zero_ext._deepspeed.overrides import overridden
 
 
 def is_v_shaped(module: Any) -> bool:
@@ -34,18 +38,21 @@ class InterleavedModule(PipelineModule):
     def _partition_layers(self, method: str = "uniform") -> None:
         ranks = self.num_stages
         self.num_stages = ranks * self.stages_per_rank
-        super()._partition_layers(method)
+        # Older releases ask the topology for the number of stages.
+        widened = SimpleNamespace(get_dim=lambda _: self.num_stages, get_coord=self._topo.get_coord)
+        with overridden(self, _topo=widened):
+            super()._partition_layers(method)
         if self.stages_per_rank > 1:
             self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in range(self.stage_id, self.num_stages, ranks)]
 
     def stage_owner(self, layer_idx: int) -> int:
-        return super().stage_owner(layer_idx) % self.num_pipeline_stages()
+        return (bisect.bisect_right(self.parts, layer_idx) - 1) % self.num_pipeline_stages()
 
     def _build(self) -> None:
         if self.stages_per_rank == 1:
             return super()._build()
         self._stage_layers: list[list[Any]] = []
-        self._stage_checkpointing: list[tuple[list[bool], int | None]] = [([], None)] * self.stages_per_rank
+        self._stage_checkpointing: list[tuple[list[bool], int | None]] = [([], None) for _ in self.phase_bounds]
         for self._local_start, self._local_stop in self.phase_bounds:  # noqa: B020
             self.forward_funcs: list[Any] = []
             super()._build()
