@@ -124,7 +124,6 @@ def random_layers(chooser):
     return build
 
 
-@pytest.mark.quick
 @pytest.mark.any_device
 @pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 @on_ranks(2, 3)

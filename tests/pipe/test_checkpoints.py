@@ -32,7 +32,6 @@ def loss_now(trial):
     return trial.engine.eval_batch(iter(trial.data(9)[trial.replica])).item()
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("saver_is_stock", [True, False])
 @pytest.mark.parametrize(("schedule", "zero"), [("1f1b", 0), ("1f1b", 1), ("dualpipev", 0)])
 @on_ranks(2)
@@ -105,6 +104,7 @@ def test_across_schedules_with_the_optimizer_state(saver, loader, zero, precisio
     assert losses(second) == pytest.approx(losses(first), rel=1e-5 if precision == "fp32" else 3e-3)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(("zero", "precision"), [(0, "fp16"), (1, "fp32"), (3, "fp32")])
 @on_ranks(2)
 def test_weights_alone_across_placements_survive_a_step(zero, precision):

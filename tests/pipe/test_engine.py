@@ -109,7 +109,6 @@ def test_every_listed_setting_is_left_to_stock_or_refused():
             support.check_setup(module, nested(path, value), parsed, "1f1b", False, False)
 
 
-@pytest.mark.quick
 @on_ranks(4)
 def test_additional_losses_timers_and_monitor_are_as_in_stock():
     def report(stock):

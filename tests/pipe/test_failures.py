@@ -68,7 +68,6 @@ def random_failures(trial, chooser, places, rounds):
         trial.step()
 
 
-@pytest.mark.quick
 @pytest.mark.any_device
 @pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 @on_ranks(2, 3)
@@ -119,6 +118,7 @@ def test_data_that_runs_out_on_one_stage_stops_all(short_rank):
     trial.step()
 
 
+@pytest.mark.quick
 @on_ranks(3)
 def test_inputs_and_labels_stay_paired_after_a_failure():
     trial = Trial()

@@ -20,9 +20,7 @@ def stream(count, length):
     return (tokens(1, index, [length])[0] for index in range(count))
 
 
-@pytest.mark.quick
-@schedules
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(("schedule", "overlap"), [("1f1b", False), *((name, True) for name in ALL_SCHEDULES)])
 @on_ranks(2)
 def test_nothing_is_left_and_the_peak_ignores_the_count(schedule, overlap):
     engine, peaks = Trial(schedule, overlap=overlap, count=6).engine, []

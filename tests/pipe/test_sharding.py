@@ -38,7 +38,6 @@ def test_adam_steps_equal_the_unsplit_models(schedule, zero):
     assert float(trial.engine.get_global_grad_norm()) == pytest.approx(trial.reference_norm.item(), rel=1e-3)
 
 
-@pytest.mark.quick
 @stages
 @on_ranks(6)
 def test_three_replicas(zero):

@@ -43,13 +43,11 @@ def test_other_depths(schedule):
 
 
 @schedules
-@pytest.mark.parametrize(
-    ("precision", "zero"),
-    [("fp32", 1), ("bf16", 0), ("bf16", 1), ("bf16_wide", 1), ("fp16", 0), ("fp16", 1), ("autocast", 0)],
-)
 @on_ranks(2)
-def test_precisions(schedule, precision, zero):
-    Trial(schedule, precision=precision, zero=zero, tied=True, clip=1.0).run()
+def test_precisions(schedule):
+    without_zero = [(precision, 0) for precision in ("bf16", "fp16", "autocast")]
+    for precision, zero in [*without_zero, *((precision, 1) for precision in ("fp32", "bf16", "bf16_wide", "fp16"))]:
+        Trial(schedule, precision=precision, zero=zero, tied=True, clip=1.0).run()
 
 
 @pytest.mark.any_device
