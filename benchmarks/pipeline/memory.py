@@ -23,6 +23,6 @@ def run(quick: bool, micro_batches: int | None = None, schedules: Sequence[str] 
         yield from compare.memory(workload, field, count)
 
     workload = workloads.equal_layers("equal layers", 32, length)
-    field = runnable([*ours(overlap=False), *ours(overlap=True)], workload, count, schedules)
+    field = runnable(ours(overlap=False) + (() if quick else ours(overlap=True)), workload, count, schedules)
     for few, many in zip(*(compare.memory(workload, field, each) for each in (count, 10 * count)), strict=True):
         yield {**few, "tenfold_ratio": many["peak_bytes"] / few["peak_bytes"]}
