@@ -35,6 +35,7 @@ class Channel:
 
 
 _channels: "weakref.WeakKeyDictionary[Any, dict[str, Channel]]" = weakref.WeakKeyDictionary()
+_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
 
 
 def accelerator_device() -> torch.device:
@@ -44,14 +45,17 @@ def accelerator_device() -> torch.device:
 def job_timeout() -> timedelta:
     """The time-out of the default group. Torch gives a new group its own default in place of this."""
     world: Any = dist.group.WORLD
-    options = getattr(world._get_backend(accelerator_device()), "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout)
+    if world not in _timeouts:  # every wait for a transfer asks
+        options = getattr(world._get_backend(accelerator_device()), "options", None)
+        _timeouts[world] = getattr(options, "_timeout", dist.default_pg_timeout)
+    return _timeouts[world]
 
 
 def set_job_timeout(seconds: float) -> None:
     """Give every process group that now exists this time-out."""
     for group in list(dist.distributed_c10d._world.pg_map):
         group.set_timeout(timedelta(seconds=seconds))
+    _timeouts.clear()
 
 
 def wait_for_transfer(work: Any, on_host: bool) -> None:

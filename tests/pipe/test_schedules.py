@@ -101,7 +101,7 @@ def test_figures_match_the_published_formulas(ranks):
 
     half = simulate("v_half", placement, count)
     assert half.peak_activations == math.ceil((ranks + 1) / 2)
-    assert half.ticks - half.busy_ticks < 6 * (ranks - 1)  # 1F1B's bubble, in these half-size stages' ticks
+    assert half.ticks - half.busy_ticks <= 6 * (ranks - 1)  # 1F1B's bubble, in these half-size stages' ticks
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

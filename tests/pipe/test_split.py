@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.harness import Storages
 from zero_ext import ZeroExtWarning
+from zero_ext.cli.demo.meter import ByteMeter
 from zero_ext.pipe.backward import StageGraph
 from zero_ext.pipe.wire import Bundle
 
@@ -90,6 +91,11 @@ def assert_exact(function, waiting):
 @pytest.mark.parametrize("name", GRAPHS)
 def test_the_two_parts_add_up(name):
     assert_exact(*GRAPHS[name])
+
+
+def test_under_a_dispatch_mode():
+    with ByteMeter():
+        assert_exact(*GRAPHS["chain"])
 
 
 def test_a_reentrant_checkpoint_inside_a_layer_runs_whole():

@@ -120,7 +120,7 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
         if self.module.activation_checkpoint_interval > 0:
             self.module._precompute_checkpointable_values()
         if self.zero_optimization_partition_weights():
-            return pipe_sharding.checks_within_stage(self.grid.get_data_parallel_group())
+            return pipe_sharding.one_trace_for_the_step(self)
         return nullcontext()
 
     def call_module(self, index: int, inputs: Any, checkpoint: Callable[[], Any]) -> Any:

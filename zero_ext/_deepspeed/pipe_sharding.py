@@ -96,10 +96,19 @@ def sharded_beyond_stage(module: Any) -> bool:
     return any(dist.get_process_group_ranks(group or dist.group.WORLD) != replicas for group in groups)
 
 
-def checks_within_stage(group: Any) -> Any:
-    """The coordinator compares its trace with that of rank 0, which runs another stage."""
-    check = functools.partial(_require_same, group)
-    return overridden(partitioned_param_coordinator, assert_ints_same_as_other_ranks=check)
+@contextmanager
+def one_trace_for_the_step(engine: Any) -> Iterator[None]:
+    """Let ZeRO-3 learn the order of a whole step, by which it prefetches and keeps weights.
+
+    Left alone it starts a new trace at every forward pass, and in a pipeline no two of those need
+    agree. It also compares its trace with that of rank 0, which runs another stage.
+    """
+    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
+    check = functools.partial(_require_same, engine.grid.get_data_parallel_group())
+    with overridden(partitioned_param_coordinator, assert_ints_same_as_other_ranks=check):
+        coordinator.reset_step()
+    with overridden(coordinator, reset_step=lambda: None):
+        yield
 
 
 def _require_same(group: Any, numbers: list[int]) -> None:

@@ -103,20 +103,16 @@ def v_half(placement: Placement, count: int, rank: int) -> Steps:
 
     Going out the block takes two slots a rank and coming back one, which halves the time for which
     an activation lives. The input passes follow the same path a lag later: the shortest lag at which
-    repeated blocks leave no bubble. Each weight pass takes the next slot that is free modulo six.
+    repeated blocks leave no bubble.
     """
     ranks = placement.ranks
     out, back = placement.stages_of(rank)
     going, returning = 2 * rank, 3 * ranks - 2 - rank
     lag = 3 * ranks - 1 if ranks % 2 else 3 * ranks + 2
     block = {(F, out): going, (F, back): returning, (I, back): lag + going, (I, out): lag + returning}
-    for stage in (back, out):
-        taken = {slot % 6 for slot in block.values()}
-        block[W, stage] = next(slot for slot in itertools.count(block[I, stage]) if slot % 6 not in taken)
-    steps = [step for _, step in sorted((slot + 6 * n, step) for step, slot in block.items() for n in range(count))]
-    # Once no forward pass is left, weight passes can wait at no cost in memory.
-    end = max(index for index, (kind, _) in enumerate(steps) if kind is F)
-    return steps[:end] + sorted(steps[end:], key=lambda step: step[0] is W)
+    passes = [step for _, step in sorted((slot + 6 * n, step) for step, slot in block.items() for n in range(count))]
+    # A weight pass follows at once. While it waits it holds gradients as well as activations.
+    return [step for kind, stage in passes for step in ([(F, stage)] if kind is F else [(I, stage), (W, stage)])]
 
 
 def forward_only(placement: Placement, count: int, rank: int) -> Steps:
