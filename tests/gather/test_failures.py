@@ -102,7 +102,7 @@ def test_ranks_that_disagree_are_refused_before_the_body():
 def test_a_replacement_of_the_wrong_shape_is_refused_on_every_rank():
     model, reference = twins()
     for culprit in range(2):
-        with pytest.raises(GatherError, match=rf"rank {culprit} replaced .* \(13,\) .* \(1,\)"):  # noqa: SIM117
+        with pytest.raises(GatherError, match=rf"rank {culprit} replaced .* \(13,\) .* \(1,\)"):
             with GatheredParameters(model, modifier_rank=0):
                 model[0].weight.data.zero_()
                 if on(culprit):
