@@ -11,7 +11,10 @@ def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # DeepSpeed picks its accelerator once, at import, so a run is either all CPU or all GPU.
-    if not on_gpu(config):
+    if on_gpu(config):
+        # Its usual probe for a GPU would leave the fork server's children unable to use one.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    else:
         os.environ["DS_ACCELERATOR"] = "cpu"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -9,6 +9,7 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from tests.memory.scripted import GIB, ScriptedDevice
 from zero_ext.memory.allocators import DeviceCache, PinnedCache, Usage
@@ -62,6 +63,7 @@ def test_an_accelerator_without_statistics_reads_as_empty():
     assert (cache.usage(), cache.headroom(), Gauge(cache).under_pressure()) == ((0, 0, 0), (1, 100), False)
 
 
+@mock.patch.object(torch, "__version__", TorchVersion("2.13.0+cu130"))
 def test_the_pinned_cache_answers_to_host_memory():
     device, host = ScriptedDevice(), mock.Mock(HostMemory)
     device.pinned_owned, device.pinned_active = 3 * GIB, GIB
@@ -70,6 +72,20 @@ def test_the_pinned_cache_answers_to_host_memory():
     for free, expected in ((32 * GIB, False), (GIB, True)):
         host.headroom.return_value = Headroom(free, 64 * GIB)
         assert Gauge(cache).under_pressure() is expected
+
+
+@mock.patch.object(torch, "__version__", TorchVersion("2.11.0+cu130"))
+def test_where_torch_never_counts_a_free_a_clear_tells_what_is_pinned():
+    device = ScriptedDevice()
+    device.pinned_owned, device.pinned_active = 3 * GIB, 40 * GIB
+    cache = PinnedCache(device, mock.Mock(HostMemory))
+    assert cache.usage().releasable == 3 * GIB
+    with mock.patch.object(torch.accelerator, "empty_host_cache", create=True) as empty:
+        empty.side_effect = lambda: setattr(device, "pinned_owned", GIB)
+        cache.clear()
+    assert cache.usage() == Usage(live=GIB, cached=0, releasable=0)
+    device.pinned_owned = 2 * GIB
+    assert cache.usage() == Usage(live=GIB, cached=GIB, releasable=GIB)
 
 
 def test_pauses_double_up_to_a_limit_and_end_with_the_pressure():

@@ -80,11 +80,14 @@ class PinnedCache(Allocator):
     def __init__(self, device_module: Any, host: HostMemory) -> None:
         self._device_module = device_module
         self._host = host
+        self._kept_by_last_clear = 0
 
     def usage(self) -> Usage:
         statistics = self._device_module.host_memory_stats()
         owned = statistics.get("allocated_bytes.current", 0)
-        live = min(statistics.get("active_bytes.current", owned), owned)
+        # Before 2.13, torch goes on counting freed blocks as active. Only a clear then tells what is in use.
+        counts_frees = torch.__version__ >= (2, 13)
+        live = min(statistics.get("active_bytes.current", owned) if counts_frees else self._kept_by_last_clear, owned)
         return Usage(live, owned - live, owned - live)
 
     def headroom(self) -> Headroom:
@@ -93,6 +96,7 @@ class PinnedCache(Allocator):
     def clear(self) -> None:
         # Older releases of torch have only the private name.
         (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
+        self._kept_by_last_clear = self._device_module.host_memory_stats().get("allocated_bytes.current", 0)
 
 
 _MALLINFO_FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
