@@ -4,7 +4,10 @@ Reading a vote or a shape from a device tensor makes the host wait for the devic
 goes over gloo from host memory. Where gloo cannot connect, it falls back to the job's own backend.
 """
 
+import os
+import socket
 import weakref
+import zlib
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -75,6 +78,16 @@ def channel(purpose: str) -> Channel:
     if purpose not in known:
         known[purpose] = _connect()
     return known[purpose]
+
+
+def nodes_of_ranks(side: Channel) -> list[int]:
+    """For each rank of the job, a number that it shares with the other ranks of its node. Collective."""
+    # Containers on several machines can have one host name, so the launcher's number counts too.
+    name = f"{socket.gethostname()} {os.getenv('CROSS_RANK') or os.getenv('GROUP_RANK')}"
+    nodes = torch.zeros(dist.get_world_size(), dtype=torch.int64, device=side.device)
+    nodes[dist.get_rank()] = zlib.crc32(name.encode())
+    dist.all_reduce(nodes, group=side.group)
+    return nodes.tolist()
 
 
 def _connect() -> Channel:

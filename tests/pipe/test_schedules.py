@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from zero_ext import ConfigError
-from zero_ext.pipe.plan import Exchange, PlanError, in_flight, lower
+from zero_ext.pipe.early import with_early_receives
+from zero_ext.pipe.plan import Exchange, Expect, PlanError, in_flight, lower, needed_by
 from zero_ext.pipe.schedules import (
     EVALUATION,
     SCHEDULES,
@@ -27,7 +28,8 @@ from zero_ext.pipe.tuning import tuned
 def proven(name, placement, count, whole=False):
     actions = all_actions(name, placement, count)
     for latency in (None, OVERLAP_LATENCY):
-        programs = lower(list(map(unsplit, actions)) if whole else actions, placement, latency).programs
+        plan = lower(list(map(unsplit, actions)) if whole else actions, placement, latency)
+        programs = with_early_receives(plan, placement.stages) if latency else plan.programs
         prove(programs, placement, count, training=name != EVALUATION)
         assert [[step for step in program if isinstance(step, Action)] for program in programs] == (
             list(map(unsplit, actions)) if whole else actions
@@ -52,6 +54,37 @@ def test_tuning_hides_transfers_and_saves_splits():
     assert lower(tuned(before, placement, 1), placement, 1).ticks < lower(before, placement, 1).ticks
     before = all_actions("zbv", placement, 8)
     assert sum(map(len, tuned(before, placement, 1))) < sum(map(len, before))
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_early_receives_keep_the_order_of_transfers_and_one_buffer_ahead(name):
+    moved = 0
+    for ranks, rank in itertools.combinations(range(4, -1, -1), 2):
+        placement, waiting, expected = placement_for(name, ranks), set(), None
+        for step in proven_program(name, placement, 4 * ranks, rank, True, True):
+            if isinstance(step, Action):
+                waiting = {t for t in waiting if t.message != needed_by(step, placement.stages)}
+            elif isinstance(step, Expect):
+                assert expected is None
+                assert all(sum(t.sender == early.sender for t in waiting) <= 1 for early in step.receives)
+                expected, moved = step.exchange, moved + 1
+            else:
+                assert expected in (None, step)
+                expected, waiting = None, waiting | set(step.receives)
+    assert moved
+
+
+def test_zb1p_makes_room_for_a_link_between_nodes():
+    assert Placement(4).across([7, 7, 7, 7]) == Placement(4)
+    for nodes, slow in (([0, 1], 1), ([0, 0, 0, 1], 3), ([0, 0, 1, 1, 2, 2, 3, 3], 4)):
+        plain = Placement(len(nodes))
+        spread = plain.across(nodes)
+        assert spread.slow_link_to == slow
+        for count in range(1, 3 * plain.ranks):
+            proven("zb1p", spread, count)
+        before, after = (all_actions("zb1p", placement, 4 * plain.ranks) for placement in (plain, spread))
+        assert [max(in_flight(mine)) for mine in after] == [max(in_flight(mine)) + 1 for mine in before]
+        assert lower(after, spread, 1).ticks < lower(before, plain, 1).ticks
 
 
 def least_count(name, ranks):

@@ -1,5 +1,7 @@
 """Every schedule gives an unsplit model's updates."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -40,6 +42,17 @@ def test_tied_and_clipped(schedule, overlap):
 @on_ranks(1, 3, 4)
 def test_other_depths(schedule):
     Trial(schedule, overlap=dist.get_world_size() == 3).run()
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize(("ranks", "nodes"), [(4, "0011"), (2, "0010")])
+@on_ranks(4)
+def test_zb1p_across_nodes(ranks, nodes):
+    """A mock of the launcher's node numbers. With two replicas, only the first has its stages on two nodes."""
+    os.environ["CROSS_RANK"] = nodes[dist.get_rank()]
+    trial = Trial("zb1p", ranks=ranks, overlap=True, tied=True, clip=0.3)
+    assert trial.engine._placement.slow_link_to == ranks // 2
+    trial.run()
 
 
 @schedules

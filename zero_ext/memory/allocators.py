@@ -86,7 +86,7 @@ class PinnedCache(Allocator):
         statistics = self._device_module.host_memory_stats()
         owned = statistics.get("allocated_bytes.current", 0)
         # Before 2.13, torch goes on counting freed blocks as active. Only a clear then tells what is in use.
-        counts_frees = torch.__version__ >= (2, 13)
+        counts_frees = torch.__version__ >= "2.13"  # compares as a version
         live = min(statistics.get("active_bytes.current", owned) if counts_frees else self._kept_by_last_clear, owned)
         return Usage(live, owned - live, owned - live)
 

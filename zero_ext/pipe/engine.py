@@ -46,11 +46,15 @@ class PipelineEngine(OpenEngine):
         self._step_data: Any = None
         self._fatal_error: str | None = None
         self._number = next(_engine_numbers)
-        self._program(self.micro_batches, training=True)
         self._dropped_step = False
         if verify:
             verify(list(range(dist.get_world_size())))
         self._connect()
+        if self._settings.overlap:
+            # Every replica goes by the first, since ranks that share a stage must run it in one order.
+            nodes, first = control.nodes_of_ranks(self._side), self.grid.topology().get_axis_comm_lists("pipe")[0]
+            self._placement = self._placement.across([nodes[rank] for rank in first])
+        self._program(self.micro_batches, training=True)
 
     def _connect(self) -> None:
         """Open the channels between ranks. Collective over all of them."""

@@ -19,7 +19,7 @@ from zero_ext.pipe import boundary, wire
 from zero_ext.pipe.backward import StageGraph
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.failure import Ballot, Failure, Place, forget_frames, note_place
-from zero_ext.pipe.plan import Exchange, Message, Program, made_by, needed_by
+from zero_ext.pipe.plan import Exchange, Expect, Message, Program, made_by, needed_by
 from zero_ext.pipe.results import Tally
 from zero_ext.pipe.schedules import Action, B, F, Pass, Placement, W
 from zero_ext.pipe.transport import Transport
@@ -77,10 +77,10 @@ class Executor:
         _running.append(self)
         try:
             for step in program:
-                if isinstance(step, Exchange):
-                    self._exchange(step)
-                else:
+                if isinstance(step, Action):
                     self._act(step)
+                else:
+                    self._exchange(step)
             transport.finish()
         except BaseException as error:
             holdings.before_release(error)
@@ -110,12 +110,16 @@ class Executor:
         self._tally.discard()
         self._wiring.transport.discard_arrivals()
 
-    def _exchange(self, exchange: Exchange) -> None:
-        message = (exchange.receives or exchange.sends)[0].message
+    def _exchange(self, step: Exchange | Expect) -> None:
+        batch = step.exchange if isinstance(step, Expect) else step
+        message = (batch.receives or batch.sends)[0].message
         self._place = (message.stage, message.micro_batch, "transfer")
-        timers = ("pipe_recv_input", "pipe_recv_grad") if exchange.receives else ("pipe_send_output", "pipe_send_grad")
+        timers = ("pipe_recv_input", "pipe_recv_grad") if batch.receives else ("pipe_send_output", "pipe_send_grad")
         with self._host.timed(timers[message.is_gradient]):
-            self._wiring.transport.exchange(exchange, lambda sent: None if self.dropped else self._mail.pop(sent))
+            if isinstance(step, Expect):
+                self._wiring.transport.expect(step)
+            else:
+                self._wiring.transport.exchange(step, lambda sent: None if self.dropped else self._mail.pop(sent))
 
     def _act(self, action: Action) -> None:
         self._collect(action)

@@ -40,7 +40,18 @@ class Exchange(NamedTuple):
     receives: tuple[Transfer, ...]
 
 
-Program = list[Action | Exchange]
+class Expect(NamedTuple):
+    """Receives of the rank's next exchange, which it may post ahead of the actions in between.
+
+    It does so only if both ends take the sizes in that whole exchange for granted. Otherwise one of
+    them would wait for a header that the other has yet to send.
+    """
+
+    receives: tuple[Transfer, ...]
+    exchange: Exchange
+
+
+Program = list[Action | Exchange | Expect]
 
 
 class PlanError(ZeroExtError):

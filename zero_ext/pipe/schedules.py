@@ -6,7 +6,7 @@ Transfers are no part of a schedule; the planner derives them.
 import enum
 import itertools
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zero_ext.errors import ConfigError
@@ -34,6 +34,7 @@ class Placement(NamedTuple):
     ranks: int
     stages_per_rank: int = 1
     v_shaped: bool = False
+    slow_link_to: int | None = None  # a rank whose link to the rank before it the schedule may make room for
 
     @property
     def stages(self) -> int:
@@ -45,6 +46,11 @@ class Placement(NamedTuple):
     def stages_of(self, rank: int) -> tuple[int, ...]:
         return (rank, self.stages - 1 - rank) if self.v_shaped else tuple(range(rank, self.stages, self.ranks))
 
+    def across(self, nodes: Sequence[int]) -> "Placement":
+        """With each rank on the given node. Of several links between nodes, the middle one counts as slow."""
+        crossings = [rank for rank in range(1, self.ranks) if nodes[rank] != nodes[rank - 1]]
+        return self._replace(slow_link_to=crossings[len(crossings) // 2] if crossings else None)
+
 
 # A step names a pass and a stage. Each stage takes its micro-batches in order, so the steps say it all.
 Steps = list[tuple[Pass, int]]
@@ -55,12 +61,19 @@ def one_f_one_b(placement: Placement, count: int, rank: int) -> Steps:
 
 
 def zb1p(placement: Placement, count: int, rank: int) -> Steps:
-    """1F1B in which rank r keeps r weight passes back, to fill the wait at the end of the step."""
+    """1F1B in which rank r keeps r weight passes back, to fill the wait at the end of the step.
+
+    A slow link lengthens both waits, so the ranks before it start one more micro-batch, and those
+    beyond it keep one more weight pass back.
+    """
+    warm_up, kept = placement.ranks - rank - 1, rank
+    if placement.slow_link_to is not None:
+        warm_up, kept = (warm_up + 1, kept) if rank < placement.slow_link_to else (warm_up, kept + 1)
     steps: Steps = []
     backwards = itertools.count()
-    for kind, _ in one_f_one_b(placement, count, rank):
-        steps += [(F, rank)] if kind is F else [(I, rank)] + [(W, rank)] * (next(backwards) >= rank)
-    return steps + [(W, rank)] * min(rank, count)
+    for kind, _ in _alternate([(F, rank)] * count, [(B, rank)] * count, warm_up):
+        steps += [(F, rank)] if kind is F else [(I, rank)] + [(W, rank)] * (next(backwards) >= kept)
+    return steps + [(W, rank)] * min(kept, count)
 
 
 def interleaved(placement: Placement, count: int, rank: int) -> Steps:

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from zero_ext.pipe import schedules
+from zero_ext.pipe.early import with_early_receives
 from zero_ext.pipe.plan import (
     TICKS,
     Exchange,
+    Expect,
     Message,
     PlanError,
     Program,
@@ -33,9 +35,11 @@ def proven_program(name: str, placement: Placement, count: int, rank: int, overl
         actions = [schedules.unsplit(mine) for mine in actions]
     if overlap:
         actions = tuned(actions, placement, OVERLAP_LATENCY)
-    programs = lower(actions, placement, OVERLAP_LATENCY if overlap else None).programs
-    prove(programs, placement, count, training=name != schedules.EVALUATION)
-    return programs[rank]
+    plan = lower(actions, placement, OVERLAP_LATENCY if overlap else None)
+    variants = [plan.programs, with_early_receives(plan, placement.stages)] if overlap else [plan.programs]
+    for programs in variants:
+        prove(programs, placement, count, training=name != schedules.EVALUATION)
+    return variants[-1][rank]
 
 
 def all_actions(name: str, placement: Placement, count: int) -> list[list[Action]]:
@@ -79,8 +83,12 @@ class _Rank:
         """Run up to the next exchange and post it. False while the last one is open, and at the end."""
         if not (self.sends or self.receives):
             for step in self._program:
+                if isinstance(step, Expect):
+                    self.receives = list(step.receives)
+                    return True
                 if isinstance(step, Exchange):
-                    self.sends, self.receives = list(step.sends), list(step.receives)
+                    self.sends = list(step.sends)
+                    self.receives = [transfer for transfer in step.receives if transfer.message not in self.held]
                     return True
                 self._run(step)
         return False

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext.control import Channel, wait_for_transfer
-from zero_ext.pipe.plan import Exchange, Message, Transfer
+from zero_ext.pipe.plan import Exchange, Expect, Message, Transfer
 from zero_ext.pipe.wire import MAX_HEADER_BYTES, Parcel
 
 _PREFIX = struct.Struct("<ii")  # the number of buffers, and the length of the parcel's header
@@ -86,13 +86,16 @@ class Transport:
 
     def exchange(self, exchange: Exchange, take: Callable[[Message], Parcel | None]) -> None:
         """Post a batch. ``take`` gives each parcel to send, or None once the step has been dropped."""
+        due = [transfer for transfer in exchange.receives if not self._is_posted(transfer)]
+        if not (due or exchange.sends):
+            return
         # Receives first: a send that spilled ends only when its peer finishes the receive.
-        for transfer in exchange.receives:
+        for transfer in due:
             self._finish_receive(transfer.sender)
         for transfer in exchange.sends:
             self._finish_send(transfer.receiver)
 
-        receives = [self._open(transfer) for transfer in exchange.receives]
+        receives = [self._open(transfer) for transfer in due]
         sends = [self._open(transfer) for transfer in exchange.sends]
         self._receiving.update((pending.transfer.sender, pending) for pending in receives)
         self._sending.update((pending.transfer.receiver, pending) for pending in sends)
@@ -107,6 +110,12 @@ class Transport:
         del outgoing, incoming
         if not self._overlap:
             self.finish()
+
+    def expect(self, early: Expect) -> None:
+        for transfer in early.receives:
+            self._finish_receive(transfer.sender)  # its header may change the guess
+        if all(self._guess(transfer) is not None for transfer in early.exchange.receives + early.exchange.sends):
+            self.exchange(Exchange((), early.receives), lambda _: None)
 
     def collect(self, message: Message, sender: int) -> Parcel | None:
         """The parcel that was sent as ``message``, or None if its sender dropped the step."""
@@ -130,9 +139,15 @@ class Transport:
     def _history(self, transfer: Transfer) -> _History:
         return self._histories[self._training, transfer.message.is_gradient, transfer.message.stage]
 
-    def _open(self, transfer: Transfer) -> _Pending:
+    def _guess(self, transfer: Transfer) -> Sizes | None:
         # A spill needs gloo's tags, since it is received out of the plan's order.
-        return _Pending(transfer, self._history(transfer).guess if self._side.on_host else None)
+        return self._history(transfer).guess if self._side.on_host else None
+
+    def _open(self, transfer: Transfer) -> _Pending:
+        return _Pending(transfer, self._guess(transfer))
+
+    def _is_posted(self, receive: Transfer) -> bool:
+        return receive.sender in self._receiving and self._receiving[receive.sender].transfer == receive
 
     def _header_of(self, pending: _Pending, parcel: Parcel | None) -> torch.Tensor:
         header = _DROPPED
