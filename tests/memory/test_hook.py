@@ -1,5 +1,6 @@
 """When the hook clears, on real engines and ranks."""
 
+import contextlib
 import csv
 import ctypes.util
 import gc
@@ -9,6 +10,7 @@ import pickletools
 import statistics
 import subprocess
 import sys
+import time
 import weakref
 import zipfile
 from pathlib import Path
@@ -37,6 +39,7 @@ from tests.memory.scripted import GIB, ScriptedDevice
 from zero_ext import control
 from zero_ext.config import parse_section
 from zero_ext.memory import allocators, cache
+from zero_ext.memory.ballot import Ballot
 from zero_ext.memory.host import Headroom, HostMemory, resident_bytes
 
 
@@ -215,6 +218,17 @@ def fragment_the_heap():
     """Leaves 128 MiB free between blocks that stay in use."""
     blocks = [torch.ones(2**14) for _ in range(2048 + 64)]
     return blocks[::33]
+
+
+@on_ranks(2)
+def test_no_vote_outlives_a_profile():
+    """Torch's profiler would write its end into freed memory."""
+    ballot = Ballot(["rank"])
+    with torch.profiler.profile() if dist.get_rank() == 0 else contextlib.nullcontext():
+        time.sleep(0.2 * dist.get_rank())
+        ballot.post({"rank": dist.get_rank()})
+        assert dist.get_rank() or ballot._work.is_completed()
+    assert ballot.read() == {"rank": 1}
 
 
 @on_ranks(2)

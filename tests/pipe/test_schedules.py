@@ -57,20 +57,21 @@ def test_tuning_hides_transfers_and_saves_splits():
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
-def test_early_receives_keep_the_order_of_transfers_and_one_buffer_ahead(name):
+def test_an_early_receive_passes_no_transfer_and_forces_no_wait(name):
     moved = 0
     for ranks, rank in itertools.combinations(range(4, -1, -1), 2):
-        placement, waiting, expected = placement_for(name, ranks), set(), None
-        for step in proven_program(name, placement, 4 * ranks, rank, True, True):
+        placement, used, last_from, expected = placement_for(name, ranks), {None}, {}, None
+        for step, following in itertools.pairwise(proven_program(name, placement, 4 * ranks, rank, True, True)):
             if isinstance(step, Action):
-                waiting = {t for t in waiting if t.message != needed_by(step, placement.stages)}
+                used.add(needed_by(step, placement.stages))
             elif isinstance(step, Expect):
-                assert expected is None
-                assert all(sum(t.sender == early.sender for t in waiting) <= 1 for early in step.receives)
+                needed = used | {needed_by(following, placement.stages)}
+                assert expected is None and all(last_from.get(early.sender) in needed for early in step.receives)
                 expected, moved = step.exchange, moved + 1
             else:
                 assert expected in (None, step)
-                expected, waiting = None, waiting | set(step.receives)
+                expected = None
+                last_from.update((transfer.sender, transfer.message) for transfer in step.receives)
     assert moved
 
 

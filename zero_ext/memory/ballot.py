@@ -42,6 +42,9 @@ class Ballot:
             if not self._channel.on_host:
                 self._sent.copy_(self._on_host)
             self._work = dist.all_reduce(self._sent, dist.ReduceOp.MAX, self._channel.group, async_op=True)
+            # Torch's profiler writes to freed memory when a collective ends after the profile that saw it start.
+            if torch.autograd._profiler_enabled():
+                self._work.wait()
         self.posted = True
 
     def read(self) -> dict[str, int]:
