@@ -24,7 +24,8 @@ BASE = {
     "train_micro_batch_size_per_gpu": 1,
     "gradient_accumulation_steps": 2,
     "gradient_clipping": 0.0,
-    "optimizer": {"type": "Adam", "params": {"lr": 0.1, "torch_adam": True}},
+    "optimizer": {"type": "SGD", "params": {"lr": 0.1}},
+    "zero_allow_untested_optimizer": True,
 }
 STOCK_GATHER = deepspeed.zero.GatheredParameters
 

@@ -1,11 +1,13 @@
 """Runs a function on real ranks. Each call forks fresh processes from a server that has the imports loaded."""
 
+import contextlib
 import functools
 import importlib
 import inspect
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -47,6 +49,8 @@ def run_ranks(world, function, *args, timeout=120, **kwargs):
         finally:
             started = [process for process in processes if process.pid]
             for process in started:
+                with contextlib.suppress(ProcessLookupError):  # with its data loaders' workers
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.kill()
             for rank, process in enumerate(started):
                 process.join()
@@ -100,6 +104,7 @@ def _show_output(rank, folder):
 
 
 def _rank_main(rank, world, folder, call, pipe):
+    os.setpgrp()
     output = os.open(os.path.join(folder, f"output{rank}"), os.O_WRONLY | os.O_CREAT)
     os.dup2(output, 1)
     os.dup2(output, 2)
