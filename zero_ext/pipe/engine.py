@@ -20,7 +20,7 @@ from zero_ext.pipe.data import Feed, is_spent
 from zero_ext.pipe.executor import Executor, Wiring
 from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.recompute import checkpoint_any, checkpoint_once
-from zero_ext.pipe.results import Announcement, Tally, mean_over
+from zero_ext.pipe.results import Announcement, Notice, Tally, mean_over
 from zero_ext.pipe.schedules import B, F, I, Pass, W
 from zero_ext.pipe.simulator import proven_program
 from zero_ext.pipe.transport import Transport
@@ -78,7 +78,7 @@ class PipelineEngine(OpenEngine):
             collective_passes=passes,
             mates=mates,
         )
-        self._ballot = failure.Ballot(self._side, 2)
+        self._ballot = failure.Ballot(self._side, 3)
         loss_rank = ranks[self._placement.rank_of(self._placement.stages - 1)]
         self._announcement = Announcement(loss_rank, ranks, group, self._side, self.device)
 
@@ -110,11 +110,11 @@ class PipelineEngine(OpenEngine):
 
     def run_step(self) -> None:
         tally = Tally(self.micro_batches)
-        layout, room = self._run(self._step_data, tally, self.micro_batches, training=True, loss_fn=self.module.loss_fn)
+        notice = self._run(self._step_data, tally, self.micro_batches, training=True, loss_fn=self.module.loss_fn)
         self.take_step()
         own = tally.value, tally.additional
-        results = [own, mean_over(self.grid.get_data_parallel_group(), own, self.device)] if layout else []
-        (self.dp_group_loss, _), (self.agg_train_loss, additional) = self._announcement.share(results, 2, layout, room)
+        results = [own, mean_over(self.grid.get_data_parallel_group(), own, self.device)] if notice.layout else []
+        (self.dp_group_loss, _), (self.agg_train_loss, additional) = self._announcement.share(results, 2, notice)
         self.agg_additional_losses = OrderedDict(additional) if additional else None
 
     def eval_batch(
@@ -143,12 +143,12 @@ class PipelineEngine(OpenEngine):
         self.module.eval()
         with self._guarded(training=False), torch.no_grad():
             loss_fn = self.module.loss_fn if compute_loss else None
-            layout, room = self._run(data, tally, count, training=False, loss_fn=loss_fn, shared=shared)
+            notice = self._run(data, tally, count, training=False, loss_fn=loss_fn, shared=shared)
             result = tally.value
             if reduce_output is not None:
                 result = mean_over(self.grid.get_data_parallel_group(), result, self.device)
             if shared:
-                result = self._announcement.share([(result, None)], 1, layout, room)[0][0]
+                result = self._announcement.share([(result, None)], 1, notice)[0][0]
         self.end_evaluation(result if compute_loss else None)
         return (result, tally.logits) if return_logits else result
 
@@ -162,10 +162,8 @@ class PipelineEngine(OpenEngine):
         name = self.schedule_name if training else schedules.EVALUATION
         return proven_program(name, self._placement, count, self.stage_id, self._settings.overlap, self._splits)
 
-    def _run(
-        self, data: Any, tally: Tally, count: int, training: bool, loss_fn: Any, shared: bool = True
-    ) -> tuple[bytes | None, int]:
-        """Run the micro-batches and agree on the outcome. Returns the result's layout and the room to send it."""
+    def _run(self, data: Any, tally: Tally, count: int, training: bool, loss_fn: Any, shared: bool = True) -> Notice:
+        """Run the micro-batches and agree on the outcome."""
         holds = {half for half, stage in enumerate((0, self._placement.stages - 1)) if stage in self._my_stages}
         feed = Feed(data, count, holds, self.batch_fn, self.device)
         executor = Executor(self, self._wiring, feed, tally, training, loss_fn)
@@ -178,9 +176,10 @@ class PipelineEngine(OpenEngine):
                 layout = Announcement.layout_of((tally.value, tally.additional)) if shared else None
             except Exception as error:
                 executor.fail(error)
-        urgency, room = self._ballot.highest(failure.urgency(executor.failure), Announcement.room_for(layout))
+        votes = self._announcement.votes_for(layout, tally.value)
+        urgency, room, bits = self._ballot.highest(failure.urgency(executor.failure), *votes)
         if not urgency:
-            return layout, room
+            return Notice(layout, room, bits)
         feed.skip_rest()
         if feed.ran_out and data is self.data_iterator:
             self.data_iterator = iter(())

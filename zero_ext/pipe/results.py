@@ -2,8 +2,9 @@
 
 import json
 import math
+import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,7 @@ from zero_ext.pipe import boundary, wire
 
 # One fp32 scalar is what nearly every step gives, and is the layout that ranks assume unless told otherwise.
 _USUAL_LAYOUT = wire.encode([["tuple", ["tensor", 0], None], [["float32", []]]])
+_NO_BITS = -1
 
 
 class Tally:
@@ -108,6 +110,14 @@ def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     )
 
 
+class Notice(NamedTuple):
+    """What the vote at the end of a step settles about its result."""
+
+    layout: bytes | None  # known to the loss stage alone
+    room: int
+    bits: int
+
+
 class Announcement:
     """Carries a step's loss and additional losses from the loss stage to the rest of its pipeline."""
 
@@ -119,15 +129,21 @@ class Announcement:
         description, tensors = boundary.take_apart(result, "The loss stage", "the loss")
         return wire.encode([description, [[wire.name_of(tensor.dtype), list(tensor.shape)] for tensor in tensors]])
 
-    @staticmethod
-    def room_for(layout: bytes | None) -> int:
-        """What a rank votes for. The highest vote is the size of the message that describes the result."""
-        return 0 if layout in (None, _USUAL_LAYOUT) else len(layout or b"")
+    def votes_for(self, layout: bytes | None, value: Any) -> tuple[int, int]:
+        """The room for an unusual layout, and the bits of a loss that can ride on the vote and save a message."""
+        if layout != _USUAL_LAYOUT:
+            return len(layout or b""), _NO_BITS
+        rides = value.is_cpu and self._device.type == "cpu" and len(self._ranks) == dist.get_world_size()
+        return 0, int.from_bytes(struct.pack("<f", value.item()), "little") if rides else _NO_BITS
 
-    def share(self, results: list[tuple[Any, Any]], copies: int, layout: bytes | None, room: int) -> list[Any]:
+    def share(self, results: list[tuple[Any, Any]], copies: int, notice: Notice) -> list[Any]:
         """On the loss stage, ``results`` holds ``copies`` results of the same layout. Every rank gets them."""
+        layout, room, bits = notice
         if len(self._ranks) == 1:
             return results
+        if bits != _NO_BITS:
+            (loss,) = struct.unpack("<f", bits.to_bytes(4, "little"))
+            return [(torch.tensor(loss, dtype=torch.float32, device=self._device), None) for _ in range(copies)]
         description, leaves = json.loads(self._agreed(layout, room) if room else _USUAL_LAYOUT)
         dtypes = [wire.dtype_named(name) for name, _ in leaves] * copies
         shapes = [shape for _, shape in leaves] * copies

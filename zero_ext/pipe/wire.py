@@ -10,7 +10,7 @@ import torch.distributed as dist
 from zero_ext.pipe.boundary import BoundaryError
 
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
-INLINE_BYTES = 16_384
+INLINE_BYTES = 65_536
 _MAX_TEXT_BYTES = 65_000
 MAX_HEADER_BYTES = _MAX_TEXT_BYTES + INLINE_BYTES
 _WHOLE, _SHARED, _INLINE = range(3)
