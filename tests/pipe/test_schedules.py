@@ -17,6 +17,7 @@ from zero_ext.pipe.schedules import (
     B,
     F,
     Placement,
+    W,
     check_fit,
     placement_for,
     unsplit,
@@ -54,6 +55,10 @@ def test_tuning_hides_transfers_and_saves_splits():
     assert lower(tuned(before, placement, 1), placement, 1).ticks < lower(before, placement, 1).ticks
     before = all_actions("zbv", placement, 8)
     assert sum(map(len, tuned(before, placement, 1))) < sum(map(len, before))
+    placement = Placement(2).across([0, 1])
+    for count in (8, 80):  # only the passes that fill and drain the pipeline stay split
+        _, last_rank = tuned(all_actions("zb1p", placement, count), placement, 1)
+        assert sorted(action.micro_batch for action in last_rank if action.kind is W) == [0, 1, count - 1]
 
 
 @pytest.mark.parametrize("name", SCHEDULES)

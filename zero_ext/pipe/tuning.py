@@ -47,16 +47,20 @@ def _rejoined(plan: Lowered, placement: Placement, latency: int) -> list[list[Ac
     """Each split backward pass made whole again where that delays nothing.
 
     Splitting is not free: the weight pass reads activations and gradients from memory a second time.
+    Where an input pass is followed by an older micro-batch's weight pass, the two weight passes trade places.
     """
     wanted = {needed_by(action, placement.stages): tick for mine in plan.starts for tick, action in mine}
     joined: list[list[Action]] = [[] for _ in plan.starts]
+    traded: dict[Action, Action] = {}
     for rank, (mine, result) in enumerate(zip(plan.starts, joined, strict=True)):
-        for tick, action in mine:
-            if action.kind is W and result[-1] == action._replace(kind=I):
-                message = made_by(result[-1], placement.stages)
+        for tick, planned in mine:
+            action = traded.pop(planned, planned)
+            if action.kind is W and (last := result[-1]).kind is I and last.stage == action.stage:
+                message = made_by(last, placement.stages)
                 travels = message is not None and placement.rank_of(message.stage) != rank
                 if not travels or wanted[message] >= tick + TICKS[W] + latency:
-                    result[-1] = action._replace(kind=B)
+                    result[-1] = last._replace(kind=B)
+                    traded[last._replace(kind=W)] = action
                     continue
             result.append(action)
     return joined
