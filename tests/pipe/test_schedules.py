@@ -1,5 +1,6 @@
 """Schedules, plans and the simulator. None of this needs a rank."""
 
+import gc
 import itertools
 import math
 import subprocess
@@ -152,6 +153,7 @@ def test_neither_bubble_nor_memory_grows_with_the_count(name):
 def test_a_large_plan_is_cached():
     arguments = "1f1b", Placement(64), 512, 0, True, True
     assert proven_program(*arguments) is proven_program(*arguments)
+    assert gc.isenabled()
 
 
 def two_rank_programs():

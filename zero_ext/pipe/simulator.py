@@ -1,8 +1,10 @@
 """Proves a plan free of deadlock, and measures a schedule, without a cluster."""
 
 import functools
+import gc
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from zero_ext.pipe import schedules
@@ -27,7 +29,20 @@ from zero_ext.pipe.tuning import tuned
 OVERLAP_LATENCY = 1
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """A large plan is millions of tuples and no cycle. Looking for one would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @functools.lru_cache(maxsize=16)
+@_without_collections()
 def proven_program(name: str, placement: Placement, count: int, rank: int, overlap: bool, split: bool) -> Program:
     """One rank's part of a plan that has passed :func:`prove`."""
     actions = all_actions(name, placement, count)
