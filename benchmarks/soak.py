@@ -4,6 +4,7 @@ A run is made of cycles. Each has steps of random lengths, an evaluation, gather
 injected failures, and ends with a step of one fixed length, after which memory is read.
 """
 
+import copy
 import gc
 import random
 import shutil
@@ -32,6 +33,7 @@ from zero_ext.memory.host import resident_bytes
 
 WORDS, WIDTH, LONGEST = 64, 32, 96
 CYCLES, WARM_UP_SHARE = 40, 0.2
+# Each engine gets a copy, since DeepSpeed 0.18 takes torch_adam out of it.
 CONFIG = {
     "train_micro_batch_size_per_gpu": 2,
     "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "torch_adam": True}},
@@ -88,7 +90,7 @@ class PipelineRun:
         module = deepspeed.PipelineModule(layers(ranks), ranks, loss_fn=cross_entropy, partition_method="uniform")
         section = {"pipeline": {"schedule": "zb1p", "overlap": True}}
         config = {**CONFIG, "gradient_accumulation_steps": ranks + 1, "zero_ext": section}
-        self.engine = zero_ext.initialize(model=module, config=config)[0]
+        self.engine = zero_ext.initialize(model=module, config=copy.deepcopy(config))[0]
 
     def train(self, length: int) -> float:
         lengths = iter(range(length, length + self.engine.micro_batches))
@@ -110,7 +112,9 @@ class Zero3Run:
     def __init__(self) -> None:
         self.sharded = nn.Sequential(*layers(2))
         sharding = {**SHARDED["zero_optimization"], "stage3_param_persistence_threshold": WIDTH}
-        self.engine = zero_ext.initialize(model=self.sharded, config={**SHARDED, "zero_optimization": sharding})[0]
+        self.engine = zero_ext.initialize(
+            model=self.sharded, config=copy.deepcopy({**SHARDED, "zero_optimization": sharding})
+        )[0]
 
     def train(self, length: int) -> float:
         inputs, labels = batch(length + dist.get_rank())

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 import zero_ext
 from tests.harness import launch, on_ranks
+from tests.pipe.trial import require_exact_stock
 from zero_ext import activation
 from zero_ext._deepspeed import compat, pipe_engine
 
@@ -31,6 +32,7 @@ STOCK_GATHER = deepspeed.zero.GatheredParameters
 
 
 def test_an_unchanged_script_under_the_real_launcher(tmp_path):
+    require_exact_stock()
     (config := tmp_path / "ds.json").write_text(json.dumps({**BASE, "zero_ext": {"cache": {"every": 5}}}))
 
     def run(*prefix, **env):

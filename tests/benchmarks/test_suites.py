@@ -13,6 +13,7 @@ from benchmarks.pipeline import compare, contenders, depth, hugging_face, memory
 from benchmarks.report import plots, tables
 from benchmarks.report.targets import judge
 from tests.harness import device, on_ranks, run_ranks
+from tests.pipe.trial import require_exact_stock, skipped_where_lacking
 
 
 def as_result(suite, rows):
@@ -32,6 +33,7 @@ def named(result, field, workload):
 
 
 def speed_and_memory():
+    require_exact_stock()
     speed.QUICK = speed.LARGE_ON_GPU = speed.TINY
     memory.MODELS, memory.QUICK_LENGTH = [workloads.large_activations], 8
     return {
@@ -92,7 +94,8 @@ def test_the_meter_counts_peak_and_held_bytes():
 def sharded_pipelines():
     zero.QUICK_SIZE = zero.SIZE_ON_GPU = (64, 2)
     zero.FIELD = (("zero_ext", 0), ("zero_ext", 3), ("stock", 1))
-    return as_result("zero", zero.run(quick=True, rounds=2, micro_batches=2))
+    with skipped_where_lacking():
+        return as_result("zero", zero.run(quick=True, rounds=2, micro_batches=2))
 
 
 @pytest.mark.any_device

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from tests.pipe.trial import require_exact_stock
 from zero_ext import cli
 
 GOOD = {"train_batch_size": 32, "train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4}
@@ -81,6 +82,7 @@ def test_schedule_shortens_a_long_timeline_and_refuses_bad_input(command, monkey
 
 
 def test_the_demo_trains_the_same_in_less_memory(command, tmp_path):
+    require_exact_stock()
     (text := tmp_path / "my; text.txt").write_text("Frühe Vögel fangen den Wurm.\r\n" * 20, encoding="utf-16")
     status, out, err = command("demo", "--text", text, "--steps", 4)
     assert status == 0 and "100%" in err, err

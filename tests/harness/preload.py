@@ -23,5 +23,8 @@ if deepspeed.get_accelerator().device_name() == "cpu":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
     # A mock: torch computes in fp16 on any CPU, but DeepSpeed's probe asks for hardware support.
     type(deepspeed.get_accelerator()).is_fp16_supported = lambda self: True
+    if deepspeed.__version__.startswith("0.18."):
+        # A mock: its activation checkpoints make a device stream that they never use, which fails on CPU.
+        type(deepspeed.get_accelerator()).Stream = staticmethod(lambda **_: None)
 
 gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine

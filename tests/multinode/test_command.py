@@ -5,9 +5,11 @@ import sys
 
 from benchmarks.launch.network import INTERFACE
 from benchmarks.launch.processes import Command, Launchers
+from tests.pipe.trial import require_exact_stock
 
 
 def test_results_reach_the_first_node_without_a_shared_folder(two_nodes, tmp_path):
+    require_exact_stock()
     commands = []
     for index, node in enumerate(two_nodes.nodes):
         words = [sys.executable, "-m", "benchmarks", "--suite", "speed", "--quick", "--schedules", "zb1p"]

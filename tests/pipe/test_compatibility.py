@@ -6,7 +6,7 @@ import pytest
 import zero_ext
 from tests.harness import ROOT, on_ranks
 from tests.pipe import test_slices_and_experts as parallel
-from tests.pipe.trial import ALL_SCHEDULES, PRECISIONS, Trial, adam
+from tests.pipe.trial import ALL_SCHEDULES, PRECISIONS, Trial, adam, require_exact_stock
 
 PAGE = (ROOT / "docs" / "compatibility.md").read_text()
 ROWS = [line.strip("| ").split(" | ") for line in PAGE.splitlines() if line.count("|") == 6][2:]
@@ -53,6 +53,7 @@ def test_a_row(feature):
             with pytest.raises(zero_ext.ZeroExtError, match="ZeRO|bf16"):
                 train(feature, zero)
         elif cell == "stock":
+            require_exact_stock()
             with pytest.warns(zero_ext.ZeroExtWarning, match="own executor"):
                 assert type(train(feature, zero)) is deepspeed.PipelineEngine
         elif cell != "-":

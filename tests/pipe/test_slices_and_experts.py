@@ -12,7 +12,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
 from tests.harness import device, on_ranks
-from tests.pipe.trial import VOCAB, WIDTH, initialize, module_for, token_loss, tokens, whole
+from tests.pipe.trial import VOCAB, WIDTH, initialize, module_for, skipped_where_lacking, token_loss, tokens, whole
 
 
 class SumOverSlices(torch.autograd.Function):
@@ -233,7 +233,8 @@ def test_experts_resume(zero, routed):
     first, second = (expert_engine("1f1b", zero, 2, routed, seed)[0] for seed in (0, 1))
     first.train_batch(iter(tokens(4, dist.get_rank() % 2)))
     first.save_checkpoint("saved")
-    second.load_checkpoint("saved")
+    with skipped_where_lacking():
+        second.load_checkpoint("saved")
     for step in range(2):
         data = tokens(4, 10 * step + dist.get_rank() % 2)
         assert first.train_batch(iter(data)).item() == second.train_batch(iter(data)).item()

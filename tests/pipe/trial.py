@@ -1,5 +1,6 @@
 """A pipeline engine side by side with the same model unsplit, in one process and in fp32."""
 
+import contextlib
 import copy
 
 import deepspeed
@@ -95,15 +96,26 @@ def module_for(schedule, layers, ranks=None, **options):
     return deepspeed.PipelineModule(layers, **options)
 
 
-def initialize(stock=False, **arguments):
-    if stock and "_backward_prologue_per_tensor" not in vars(deepspeed.PipelineEngine):
+def require_exact_stock():
+    if "_backward_prologue_per_tensor" not in vars(deepspeed.PipelineEngine):
         pytest.skip("this release's own pipeline divides gradients by the micro-batch count once for every stage")
+
+
+@contextlib.contextmanager
+def skipped_where_lacking():
     try:
-        return (deepspeed if stock else zero_ext).initialize(**arguments)[0]
+        yield
     except zero_ext.ZeroExtError as error:
         if "lacks" in str(error) and deepspeed.__version__ != "0.20.3":
             pytest.skip(str(error))
         raise
+
+
+def initialize(stock=False, **arguments):
+    if stock:
+        require_exact_stock()
+    with skipped_where_lacking():
+        return (deepspeed if stock else zero_ext).initialize(**arguments)[0]
 
 
 def whole(parameter):

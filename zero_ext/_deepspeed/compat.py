@@ -12,9 +12,13 @@ from zero_ext.errors import ZeroExtError, warn
 OLDEST, NEWEST = Version("0.18.9"), Version("0.20.3")
 
 
+def installed() -> Version:
+    return Version(Version(deepspeed.__version__).base_version)
+
+
 @functools.cache
 def check_release() -> None:
-    release = Version(Version(deepspeed.__version__).base_version)
+    release = installed()
     if release < OLDEST:
         raise ZeroExtError(f"zero_ext needs DeepSpeed {OLDEST} or later, and {release} is installed.")
     if release > NEWEST:

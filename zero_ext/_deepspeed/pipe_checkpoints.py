@@ -14,10 +14,11 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 
-from zero_ext._deepspeed import pipe_relocation, pipe_sharding
+from zero_ext._deepspeed import compat, pipe_relocation, pipe_sharding
 from zero_ext._deepspeed.overrides import overridden
 from zero_ext._deepspeed.pipe_saved_state import INDEX_KEY
 from zero_ext._deepspeed.pipe_stages import show_stage, stages_per_rank
+from zero_ext.errors import ZeroExtError
 
 
 class CheckpointMethods(PipelineEngine):
@@ -47,6 +48,8 @@ class CheckpointMethods(PipelineEngine):
         call = inspect.signature(super().load_checkpoint).bind(*args, **kwargs)
         call.apply_defaults()
         with_state = call.arguments["load_optimizer_states"] and not call.arguments["load_module_only"]
+        if with_state and self.optimizer is not None and not self.zero_optimization():
+            self._check_expert_state_loads()
         self._layers_moved = False
         guard: Any = nullcontext()
         if self.optimizer is not None:
@@ -59,6 +62,18 @@ class CheckpointMethods(PipelineEngine):
             if not (with_state or self.zero_optimization()) and hasattr(self.optimizer, "refresh_fp32_params"):
                 self.optimizer.refresh_fp32_params()  # or the next step would bring the old weights back
         return path, client_state
+
+    def _check_expert_state_loads(self) -> None:
+        """DeepSpeed 0.18 looks for an MoE model's fp32 optimizer state in the wrong file."""
+        if compat.installed().release >= (0, 19) or self.fp16_enabled() or self.bfloat16_enabled():
+            return
+        experts = torch.tensor(int(self.has_moe_layers), device=self.device)
+        dist.all_reduce(experts, dist.ReduceOp.MAX, self.grid.get_model_parallel_group())
+        if experts.item():
+            raise ZeroExtError(
+                f"DeepSpeed {deepspeed.__version__} lacks a way to load an MoE model's fp32 optimizer state without "
+                "ZeRO. Install 0.19.9 or later, or pass load_optimizer_states=False."
+            )
 
     def _load_optimizer(self, stock: Callable[..., None], with_state: bool, *args: Any, **kwargs: Any) -> None:
         # Without ZeRO, stock gives its bf16 optimizer one rank's state where it expects a list of all.

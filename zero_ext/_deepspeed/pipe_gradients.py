@@ -55,9 +55,13 @@ class WholeGradients:
     def reduce(self, engine: Any) -> None:
         tied = tied_across_ranks(engine)
         everything = engine.is_data_parallel or engine.zero_optimization()
-        if everything or tied:
+        # DeepSpeed 0.18's bf16 optimizer cannot take the norm of no gradients, as on a frozen stage.
+        has_none = engine.using_bf16_optimizer and not any(map(any, engine.optimizer.fp32_groups_has_gradients))
+        if everything or has_none:
             # A rank that did not use a parameter must still join the reductions of those that did.
-            self._give_missing(engine, engine.module.parameters() if everything else (weight for weight, _ in tied))
+            self._give_missing(engine, engine.module.parameters())
+        elif tied:
+            self._give_missing(engine, (weight for weight, _ in tied))
         for weight, group in tied:
             if (gradient := gradient_of(engine, weight)).is_sparse:
                 gradient = weight.grad = gradient.to_dense()

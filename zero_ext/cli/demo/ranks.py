@@ -20,16 +20,21 @@ from zero_ext.cli.demo.meter import ByteMeter
 
 Step = Callable[[], float]
 ENGINES: dict[str, dict[str, Any]] = {"stock": {"zero_ext": False}, "zero_ext": {"zero_ext": {}}}
-CONFIG = {
-    "train_micro_batch_size_per_gpu": model.MICRO_BATCH,
-    "optimizer": {"type": "Adam", "params": {"lr": 3e-3, "torch_adam": True}},
-    "gradient_clipping": 0.0,  # stock clips a pipeline by its first stage's norm, so the losses would differ
-}
+
+
+def _config(**settings: Any) -> dict[str, Any]:
+    """A new one for each engine: DeepSpeed 0.18 takes ``torch_adam`` out of it, and would then need a compiler."""
+    return {
+        "train_micro_batch_size_per_gpu": model.MICRO_BATCH,
+        "optimizer": {"type": "Adam", "params": {"lr": 3e-3, "torch_adam": True}},
+        "gradient_clipping": 0.0,  # stock clips a pipeline by its first stage's norm, so the losses would differ
+        **settings,
+    }
 
 
 def pipeline(ids: torch.Tensor, section: dict[str, Any]) -> tuple[Any, Step]:
     module = deepspeed.PipelineModule(model.layers(), 2, loss_fn=model.next_word_loss, partition_method="uniform")
-    engine = deepspeed.initialize(model=module, config={**CONFIG, "gradient_accumulation_steps": 4, **section})[0]
+    engine = deepspeed.initialize(model=module, config=_config(gradient_accumulation_steps=4, **section))[0]
     data = model.micro_batches(ids, seed=0)
     return engine, lambda: engine.train_batch(data).item()
 
@@ -38,7 +43,7 @@ def zero3_with_a_gather(ids: torch.Tensor, section: dict[str, Any]) -> tuple[Any
     network = torch.nn.Sequential(*model.layers())
     averages = [parameter.detach().clone() for parameter in network.parameters()]
     sharding = {"stage": 3, "reduce_bucket_size": 300_000, "stage3_param_persistence_threshold": 0}
-    engine = deepspeed.initialize(model=network, config={**CONFIG, "zero_optimization": sharding, **section})[0]
+    engine = deepspeed.initialize(model=network, config=_config(zero_optimization=sharding, **section))[0]
     data, gathered = model.micro_batches(ids, seed=dist.get_rank()), deepspeed.zero.GatheredParameters
 
     def step() -> float:
