@@ -18,7 +18,7 @@ def _leading_in_swaps(plan: Lowered, stages: int) -> set[Transfer]:
 
     Larger batches stay whole. NCCL would run their parts one after another, all along the pipeline.
     """
-    wanted = {needed_by(action, stages): tick for mine in plan.starts for tick, action in mine}
+    wanted = plan.ticks_of_use(stages)
     pairs = {
         (*step.receives, *step.sends)
         for program in plan.programs

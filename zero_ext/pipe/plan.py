@@ -82,6 +82,10 @@ class Lowered(NamedTuple):
     starts: list[list[tuple[int, Action]]]
     ticks: int
 
+    def ticks_of_use(self, stages: int) -> dict[Message | None, int]:
+        """When the action that needs each message starts."""
+        return {needed_by(action, stages): tick for mine in self.starts for tick, action in mine}
+
 
 # Given a rank, its remaining actions and a test of readiness: the index of the action to start now, if any.
 Chooser = Callable[[int, deque[Action], Callable[[Action], bool]], int | None]

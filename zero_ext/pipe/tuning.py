@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from zero_ext.pipe.plan import TICKS, Lowered, in_flight, lower, made_by, needed_by
+from zero_ext.pipe.plan import TICKS, Lowered, in_flight, lower, made_by
 from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
 
 _WINDOW = 8
@@ -49,7 +49,7 @@ def _rejoined(plan: Lowered, placement: Placement, latency: int) -> list[list[Ac
     Splitting is not free: the weight pass reads activations and gradients from memory a second time.
     Where an input pass is followed by an older micro-batch's weight pass, the two weight passes trade places.
     """
-    wanted = {needed_by(action, placement.stages): tick for mine in plan.starts for tick, action in mine}
+    wanted = plan.ticks_of_use(placement.stages)
     joined: list[list[Action]] = [[] for _ in plan.starts]
     traded: dict[Action, Action] = {}
     for rank, (mine, result) in enumerate(zip(plan.starts, joined, strict=True)):
