@@ -23,7 +23,7 @@ from benchmarks.measure import ratio, spread, take_turns, worst
 from benchmarks.meters import allocator_peak
 from benchmarks.report import tables
 from benchmarks.suites import Row
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 
 Contender = Callable[[], AbstractContextManager[Any]]
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from benchmarks import BenchmarkError, events
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 
 Value = TypeVar("Value")
 

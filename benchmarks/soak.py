@@ -28,7 +28,7 @@ from benchmarks.measure import everyones, on_gpu, worst
 from benchmarks.meters import settle
 from benchmarks.pipeline.workloads import Transformer, cross_entropy
 from benchmarks.suites import Row
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 from zero_ext.memory.host import resident_bytes
 
 WORDS, WIDTH, LONGEST = 64, 32, 96

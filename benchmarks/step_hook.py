@@ -27,10 +27,10 @@ from benchmarks import events
 from benchmarks.launch.rank import run_alone
 from benchmarks.measure import check_losses, on_gpu, ratio, rotated, spread, worst
 from benchmarks.suites import Row
-from zero_ext._deepspeed.steps import observer_of
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 from zero_ext.memory import allocators
 from zero_ext.memory.host import resident_bytes
+from zero_ext.memory.steps import observer_of
 
 VOCABULARY, DEPTH = 256, 6
 WARM_UP_STEPS, TIMED_STEPS = 3, 10

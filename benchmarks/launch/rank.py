@@ -22,7 +22,7 @@ from benchmarks.launch.job import Job
 from benchmarks.measure import everyones, on_gpu
 from benchmarks.report.tables import table
 from benchmarks.suites import SUITES, Row
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 
 TIMEOUT = timedelta(minutes=10)
 _FROM_SLURM = {

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 
 DISTINCT_BATCHES = 4
 

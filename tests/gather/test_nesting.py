@@ -16,8 +16,7 @@ from tests.gather.support import (
     twins,
 )
 from tests.harness import on_ranks
-from zero_ext import GatheredParameters, ZeroExtWarning
-from zero_ext._deepspeed import compat
+from zero_ext import GatheredParameters, ZeroExtWarning, compat
 from zero_ext.gather import GatherError
 
 

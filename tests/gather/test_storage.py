@@ -25,8 +25,7 @@ from tests.gather.support import (
     step,
 )
 from tests.harness import on_ranks
-from zero_ext import GatheredParameters
-from zero_ext._deepspeed import compat
+from zero_ext import GatheredParameters, compat
 
 
 @on_ranks(4)

@@ -27,7 +27,7 @@ class RankFailure(AssertionError):
 
 def device():
     """The device on which this rank computes."""
-    from zero_ext.control import accelerator_device
+    from zero_ext.comm import accelerator_device
 
     return accelerator_device()
 

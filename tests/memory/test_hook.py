@@ -36,7 +36,7 @@ from tests.memory.engines import (
     train_pipeline,
 )
 from tests.memory.scripted import GIB, ScriptedDevice
-from zero_ext import control
+from zero_ext import comm
 from zero_ext.config import parse_section
 from zero_ext.memory import allocators, cache
 from zero_ext.memory.ballot import Ballot
@@ -194,9 +194,7 @@ def test_votes_work_without_a_host_channel():
     vote_on_every_step()
     scripted = ScriptedDevice().install()
     fallback = mock.Mock(group=dist.new_group(), device=device(), on_host=False)  # as where gloo cannot connect
-    with mock.patch.object(
-        control, "channel", lambda name, own=control.channel: fallback if name == "memory" else own(name)
-    ):
+    with mock.patch.object(comm, "channel", lambda name, own=comm.channel: fallback if name == "memory" else own(name)):
         engine = build({})
 
     def script(number):

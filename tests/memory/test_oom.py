@@ -13,7 +13,7 @@ import torch.distributed as dist
 import zero_ext
 from tests.harness import device, on_ranks
 from tests.memory.engines import batches, build, build_pipeline, step, train, train_pipeline
-from zero_ext._deepspeed import inventory
+from zero_ext.memory import inventory
 
 
 class Greedy:

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 import zero_ext
 from tests.harness import on_ranks
 from tests.pipe.trial import ALL_SCHEDULES, WIDTH, Around, Block, Trial, language_layers, token_loss
-from zero_ext import control
-from zero_ext.pipe import boundary, wire
+from zero_ext import comm
+from zero_ext.pipe.runtime import boundary, wire
 
 Pair = collections.namedtuple("Pair", "hidden extra")
 CPU = torch.device("cpu")
@@ -142,8 +142,8 @@ def test_random_structures_and_shapes(schedule):
 @on_ranks(2)
 def test_the_side_channel_on_the_jobs_own_backend(overlap):
     """A mock of a cluster on which gloo cannot connect: the channel says that it is not on the host."""
-    control._channels[dist.group.WORLD] = {"pipeline": control.Channel(dist.new_group(), control.accelerator_device())}
-    control.Channel.on_host = False
+    comm._channels[dist.group.WORLD] = {"pipeline": comm.Channel(dist.new_group(), comm.accelerator_device())}
+    comm.Channel.on_host = False
     trial = Trial("zbv", overlap=overlap)
     for lengths in ([4], [4], [3, 6]):
         trial.step(trial.data(lengths=lengths))

@@ -12,7 +12,7 @@ import zero_ext
 from tests.harness import RankFailure, allocations, on_ranks, run_ranks
 from tests.pipe.test_data import as_callable
 from tests.pipe.trial import ALL_SCHEDULES, Trial, adam, token_loss
-from zero_ext.pipe import failure, transport
+from zero_ext.pipe.runtime import failure, transport
 
 
 class Planted(Exception):

@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from zero_ext import ConfigError
-from zero_ext.pipe.early import with_early_receives
-from zero_ext.pipe.plan import Exchange, Expect, PlanError, in_flight, lower, needed_by
-from zero_ext.pipe.schedules import (
+from zero_ext.pipe.plan.early_receives import with_early_receives
+from zero_ext.pipe.plan.lowering import Exchange, Expect, PlanError, in_flight, lower, needed_by
+from zero_ext.pipe.plan.overlap import tuned
+from zero_ext.pipe.plan.schedules import (
     EVALUATION,
     SCHEDULES,
     Action,
@@ -23,8 +24,7 @@ from zero_ext.pipe.schedules import (
     placement_for,
     unsplit,
 )
-from zero_ext.pipe.simulator import OVERLAP_LATENCY, all_actions, prove, proven_program, simulate
-from zero_ext.pipe.tuning import tuned
+from zero_ext.pipe.plan.simulator import OVERLAP_LATENCY, all_actions, prove, proven_program, simulate
 
 
 def proven(name, placement, count, whole=False):

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.harness import Storages
 from zero_ext import ZeroExtWarning
 from zero_ext.cli.demo.meter import ByteMeter
-from zero_ext.pipe.backward import StageGraph
-from zero_ext.pipe.wire import Bundle
+from zero_ext.pipe.runtime.backward import StageGraph
+from zero_ext.pipe.runtime.wire import Bundle
 
 
 class Counted(torch.autograd.Function):

@@ -12,8 +12,8 @@ from deepspeed.pipe import TiedLayerSpec
 from torch import nn
 
 import zero_ext
-from zero_ext.pipe import wire
-from zero_ext.pipe.schedules import SCHEDULES, placement_for
+from zero_ext.pipe.plan.schedules import SCHEDULES, placement_for
+from zero_ext.pipe.runtime import wire
 
 WIDTH, VOCAB = 12, 23
 wire.INLINE_BYTES = 200  # so that these tiny models use both routes, in the header and beside it

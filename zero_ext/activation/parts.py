@@ -10,15 +10,15 @@ import deepspeed
 import torch.distributed as dist
 
 import zero_ext
-from zero_ext import control, gather, memory
-from zero_ext._deepspeed import compat, pipe_engine, pipe_sharding
-from zero_ext._deepspeed.sharding_context import after_first_sharding, sharding_ranks
+from zero_ext import comm, compat, gather, memory
 from zero_ext.activation.agreement import Agreement
 from zero_ext.activation.rebinding import rebind
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
-from zero_ext.pipe import builder
+from zero_ext.pipe import base_engine, builder
 from zero_ext.pipe.engine import PipelineEngine
+from zero_ext.pipe.optim import sharding
+from zero_ext.zero3.init_context import after_first_sharding, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
 _engine_numbers = itertools.count()
@@ -38,7 +38,7 @@ def switch_on(settings: Settings) -> None:
 
 def switch_off() -> None:
     _use_gather(_STOCK_GATHER)
-    pipe_sharding.restore_module()
+    sharding.restore_module()
     _announced.clear()
 
 
@@ -53,7 +53,7 @@ def begin_sharding(context: Any, settings: Settings) -> None:
     if not settings.enabled:
         return
     if settings.pipeline.enabled:
-        pipe_sharding.shard_stages_separately()
+        sharding.shard_stages_separately()
     if context.enabled and (ranks := tuple(sharding_ranks(context))) not in _sharded_groups:
         _sharded_groups.add(ranks)
         after_first_sharding(context, functools.partial(Agreement(f"sharding{hash(ranks)}", settings).verify, ranks))
@@ -72,7 +72,7 @@ def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, An
     deepspeed.init_distributed(**start_up)
     agreement = Agreement(f"engine{next(_engine_numbers)}", settings)
     factory = functools.partial(builder.build_engine, settings.pipeline, agreement.verify)
-    with pipe_engine.engines_built_by(factory) if settings.pipeline.enabled else nullcontext():
+    with base_engine.engines_built_by(factory) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     agreement.verify(range(dist.get_world_size()))
@@ -85,7 +85,7 @@ def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, An
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     active += memory.attach(engine, settings)
     if settings.timeout is not None:
-        control.set_job_timeout(settings.timeout)
+        comm.set_job_timeout(settings.timeout)
     _announce(f"zero_ext {zero_ext.__version__} active: {', '.join(active) or 'no part'}")
     return result
 

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
         except ConfigError as error:
             errors += str(error).splitlines()
 
-    from zero_ext._deepspeed.verdict import refusal_of
+    from zero_ext.cli.deepspeed_parser import refusal_of
 
     if refusal := refusal_of(args.config, args.replicas):
         errors.append(f"DeepSpeed itself would refuse this config: {refusal}")

@@ -8,9 +8,9 @@ from zero_ext.cli.text import count, table
 from zero_ext.config.settings import ScheduleName
 from zero_ext.config.values import parse_name
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan import TICKS
-from zero_ext.pipe.schedules import SCHEDULES, Placement, placement_for
-from zero_ext.pipe.simulator import Figures, proven_program, simulate
+from zero_ext.pipe.plan.lowering import TICKS
+from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, placement_for
+from zero_ext.pipe.plan.simulator import Figures, proven_program, simulate
 
 LEGEND = (
     "One character is one stage's forward pass. F forward, BB backward, I input backward, W weight backward, . idle.\n"

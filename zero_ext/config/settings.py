@@ -7,7 +7,16 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from zero_ext.config.values import letters_of, parse_bytes, parse_count, parse_flag, parse_name, parse_seconds
+from zero_ext.config.values import (
+    letters_of,
+    parse_budget,
+    parse_bytes,
+    parse_count,
+    parse_flag,
+    parse_name,
+    parse_partition,
+    parse_seconds,
+)
 from zero_ext.errors import ConfigError
 
 Flag = Annotated[bool, BeforeValidator(parse_flag)]
@@ -16,6 +25,7 @@ Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
 ScheduleName = Literal["1f1b", "zb1p", "interleaved", "dualpipev", "zbv", "v_half"]
+ReduceMode = Literal["micro_batch", "step"]
 WritePolicy = Literal["warn", "error", "ignore"]
 CachePolicy = Literal["pressure", "interval", "off"]
 
@@ -58,6 +68,10 @@ class PipelineSettings(Section):
     enabled: Flag = True
     schedule: Annotated[ScheduleName, one_of(ScheduleName)] | None = None
     overlap: Flag = False
+    stages: Count | None = None
+    partition: Annotated[tuple[int, ...], BeforeValidator(parse_partition)] | None = None
+    memory_budget: Annotated[int | tuple[int, ...], BeforeValidator(parse_budget)] | None = None
+    reduce: Annotated[ReduceMode, one_of(ReduceMode)] | None = None
 
 
 class CacheSettings(Section):
@@ -91,6 +105,7 @@ class Settings(Section):
     enabled: Flag = True
     timeout: Seconds | None = None
     startup_timeout: Seconds = 60.0
+    slow_rank_warning: Seconds | None = 60.0
     gather: GatherSettings = GatherSettings()
     pipeline: PipelineSettings = PipelineSettings()
     cache: CacheSettings = CacheSettings()

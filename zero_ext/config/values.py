@@ -43,6 +43,19 @@ def parse_count(value: Any) -> int:
     return int(count)
 
 
+def parse_budget(value: Any) -> int | tuple[int, ...]:
+    """One size for all ranks, or a size for each rank of a pipeline."""
+    return tuple(map(parse_bytes, value)) if isinstance(value, list | tuple) and value else parse_bytes(value)
+
+
+def parse_partition(value: Any) -> tuple[int, ...]:
+    """A stage may have no layer, as when it holds only the embedding or the head."""
+    counts = [_number(item) for item in value] if isinstance(value, list | tuple) else []
+    if not counts or not all(count >= 0 and count.is_integer() for count in counts):
+        raise ValueError("give a list with the number of layers in each stage, such as [7, 5]")
+    return tuple(map(int, counts))
+
+
 def parse_seconds(value: Any) -> float:
     seconds = _number(value)
     if not 0 < seconds < 1e8:

@@ -1,11 +1,14 @@
 """Gathers of ZeRO-3 parameters that are transactions: all ranks commit and release together, or none commits."""
 
-from zero_ext._deepspeed import compat, zero3, zero3_events, zero3_storage
+from zero_ext import compat
 from zero_ext.config import GatherSettings
 from zero_ext.gather import options
 from zero_ext.gather.context import GatheredParameters
 from zero_ext.gather.reports import GatherError
 from zero_ext.gather.stream import iter_gathered
+from zero_ext.zero3 import events as zero3_events
+from zero_ext.zero3 import params as zero3
+from zero_ext.zero3 import storage as zero3_storage
 
 __all__ = ["GatherError", "GatheredParameters", "configure", "iter_gathered"]
 

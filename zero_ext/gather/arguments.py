@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zero_ext._deepspeed import zero3
+from zero_ext.zero3 import params as zero3
 
 
 def named_tensors(source: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:

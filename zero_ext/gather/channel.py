@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 from zero_ext.errors import warn
 from zero_ext.gather import local_sockets
 from zero_ext.gather.buckets import all_gather_flat

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from deepspeed.accelerator import get_accelerator
 
-from zero_ext._deepspeed import zero3_storage
 from zero_ext.gather.holds import Hold
+from zero_ext.zero3 import storage as zero3_storage
 
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCRATCH_PER_ELEMENT = 10  # a mask, a cast, and copies on the target's device

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext._deepspeed import zero3
 from zero_ext.gather import arguments, options
 from zero_ext.gather.transaction import Transaction
+from zero_ext.zero3 import params as zero3
 
 
 class GatheredParameters:

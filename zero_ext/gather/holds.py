@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from zero_ext._deepspeed import zero3, zero3_storage
-from zero_ext._deepspeed.zero3 import Sharded
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 from zero_ext.gather import buckets
 from zero_ext.gather.agreement import Team
+from zero_ext.zero3 import params as zero3
+from zero_ext.zero3 import storage as zero3_storage
+from zero_ext.zero3.params import Sharded
 
 if TYPE_CHECKING:
     from zero_ext.gather.transaction import Transaction

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from zero_ext import holdings
-from zero_ext._deepspeed import zero3
-from zero_ext._deepspeed.zero3_events import EngineWatch
 from zero_ext.config import format_bytes
 from zero_ext.gather import commit, holds
 from zero_ext.gather.holds import Hold
 from zero_ext.gather.parties import Parties
 from zero_ext.gather.reports import GatherError
 from zero_ext.gather.tripwire import Pause
+from zero_ext.zero3 import params as zero3
+from zero_ext.zero3.events import EngineWatch
 
 if TYPE_CHECKING:
     from zero_ext.gather.transaction import Transaction

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero_ext._deepspeed import zero3
-from zero_ext._deepspeed.zero3 import Sharded
 from zero_ext.gather import arguments, buckets
 from zero_ext.gather.agreement import READ_ONLY, Ballot, Move, Note, Team
 from zero_ext.gather.holds import Hold
 from zero_ext.gather.reports import GatherError
+from zero_ext.zero3 import params as zero3
+from zero_ext.zero3.params import Sharded
 
 
 def identity(params: Sequence[Sharded]) -> int:

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from zero_ext._deepspeed import zero3
 from zero_ext.config import GatherSettings, parse_bytes
 from zero_ext.errors import ConfigError
 from zero_ext.gather import arguments, buckets, options, parties, reports
 from zero_ext.gather.transaction import Transaction
+from zero_ext.zero3 import params as zero3
 
 Batch = list[tuple[str, torch.Tensor]]
 

@@ -12,8 +12,6 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import holdings
-from zero_ext._deepspeed import zero3
-from zero_ext._deepspeed.zero3 import Sharded
 from zero_ext.config import GatherSettings
 from zero_ext.gather import buckets, commit, holds, open_blocks, reports
 from zero_ext.gather.agreement import READ_ONLY, Move, Note
@@ -21,6 +19,8 @@ from zero_ext.gather.holds import Hold
 from zero_ext.gather.parties import Parties
 from zero_ext.gather.reports import GatherError
 from zero_ext.gather.tripwire import Pause, Tripwire, checksum
+from zero_ext.zero3 import params as zero3
+from zero_ext.zero3.params import Sharded
 
 _UNDECLARED = (
     "changed a parameter in a block that has no modifier_rank, and the change was discarded. "

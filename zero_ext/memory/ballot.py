@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext import control
+from zero_ext import comm
 
 ABSENT = -1
 
@@ -29,7 +29,7 @@ class Ballot:
         self._names = names
         self._numbers = array.array("q", [ABSENT] * len(names))
         self._on_host = torch.frombuffer(self._numbers, dtype=torch.int64)
-        self._channel = control.channel("memory") if dist.get_world_size() > 1 else None
+        self._channel = comm.channel("memory") if dist.get_world_size() > 1 else None
         self._sent = self._on_host.to(self._channel.device) if self._channel else self._on_host
         self._work: Any = None
         self.posted = False

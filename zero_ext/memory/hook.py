@@ -8,11 +8,10 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
-from zero_ext import holdings
-from zero_ext._deepspeed import compat, inventory, lifetime, steps
+from zero_ext import compat, holdings
 from zero_ext.config import CacheSettings, Settings
 from zero_ext.errors import ZeroExtError, warn
-from zero_ext.memory import allocators, cache, oom
+from zero_ext.memory import allocators, cache, inventory, lifetime, oom, steps
 from zero_ext.memory.host import resident_bytes
 from zero_ext.memory.monitor import MonitorFeed
 from zero_ext.memory.watch import watch_for

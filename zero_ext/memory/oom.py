@@ -9,10 +9,9 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import holdings
-from zero_ext._deepspeed import inventory
 from zero_ext.config import format_bytes
 from zero_ext.errors import ZeroExtError
-from zero_ext.memory import allocators
+from zero_ext.memory import allocators, inventory
 from zero_ext.memory.host import resident_bytes
 
 # Only the device allocator has an error class. The host allocator, the driver, cuBLAS and NCCL have only words.

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from zero_ext.pipe.data import SplitFetch, WholeBatch
     from zero_ext.pipe.engine import PipelineEngine
-    from zero_ext.pipe.failure import PipelineOutOfMemoryError, PipelineStepError
     from zero_ext.pipe.module import PipelineModule
+    from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
 __all__ = [
     "PipelineEngine",
@@ -27,8 +27,8 @@ _HOMES = {
     "DualPipeVEngine": "engine",
     "PipelineEngine": "engine",
     "PipelineModule": "module",
-    "PipelineOutOfMemoryError": "failure",
-    "PipelineStepError": "failure",
+    "PipelineOutOfMemoryError": "runtime.failure",
+    "PipelineStepError": "runtime.failure",
     "SplitFetch": "data",
     "WholeBatch": "data",
 }

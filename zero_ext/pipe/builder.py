@@ -5,33 +5,33 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext._deepspeed import pipe_engine, pipe_frozen
+from zero_ext.comm import accelerator_device
 from zero_ext.config import PipelineSettings
-from zero_ext.control import accelerator_device
 from zero_ext.errors import ConfigError, warn
-from zero_ext.pipe import support
+from zero_ext.pipe import base_engine, support
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.module import placement_of
+from zero_ext.pipe.optim import frozen
 
 
 def build_engine(settings: PipelineSettings, verify: Verify, **arguments: Any) -> Any:
     """``arguments`` are those of DeepSpeed's constructor."""
     module, config, parsed = arguments["model"], arguments["config"], arguments["config_class"]
-    verify(pipe_engine.meet_as_stock_would(module))
+    verify(base_engine.meet_as_stock_would(module))
     v_shaped = placement_of(module).v_shaped
     if feature := support.left_to_stock(module, config, int(parsed.zero_optimization_stage), settings):
         warn(
             f"the pipeline runs on DeepSpeed's own executor, because zero_ext's does not handle {feature}. "
             "It takes iterators only, and has stock's memory use and results."
         )
-        return (pipe_engine.StockDualPipeVEngine if v_shaped else pipe_engine.PipelineEngine)(**arguments)
+        return (base_engine.StockDualPipeVEngine if v_shaped else base_engine.PipelineEngine)(**arguments)
 
-    expert_sizes, uneven = pipe_engine.survey_experts(module)
+    expert_sizes, uneven = base_engine.survey_experts(module)
     support.check_setup(module, config, parsed, support.schedule_for(module, settings), bool(expert_sizes), uneven)
     _refuse_together(module, support.check_layers(module))
     if uneven:
-        pipe_engine.create_expert_groups(module, expert_sizes, parsed)
-    pipe_frozen.fill_empty_groups(arguments)
+        base_engine.create_expert_groups(module, expert_sizes, parsed)
+    frozen.fill_empty_groups(arguments)
     return (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, verify=verify, **arguments)
 
 

@@ -10,20 +10,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext import control
-from zero_ext._deepspeed import pipe_stages
-from zero_ext._deepspeed.pipe_engine import OpenDualPipeVEngine, OpenEngine, survey_experts
+from zero_ext import comm
 from zero_ext.config import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError, warn
-from zero_ext.pipe import failure, schedules, support
+from zero_ext.pipe import interleaving, support
+from zero_ext.pipe.base_engine import OpenDualPipeVEngine, OpenEngine, survey_experts
 from zero_ext.pipe.data import Feed, is_spent
-from zero_ext.pipe.executor import Executor, Wiring
 from zero_ext.pipe.module import placement_of
-from zero_ext.pipe.recompute import checkpoint_any, checkpoint_once
-from zero_ext.pipe.results import Announcement, Notice, Tally, mean_over
-from zero_ext.pipe.schedules import B, F, I, Pass, W
-from zero_ext.pipe.simulator import proven_program
-from zero_ext.pipe.transport import Transport
+from zero_ext.pipe.plan import schedules
+from zero_ext.pipe.plan.schedules import B, F, I, Pass, W
+from zero_ext.pipe.plan.simulator import proven_program
+from zero_ext.pipe.runtime import failure
+from zero_ext.pipe.runtime.executor import Executor, Wiring
+from zero_ext.pipe.runtime.recompute import checkpoint_any, checkpoint_once
+from zero_ext.pipe.runtime.results import Announcement, Notice, Tally, mean_over
+from zero_ext.pipe.runtime.transport import Transport
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 
@@ -52,13 +53,13 @@ class PipelineEngine(OpenEngine):
         self._connect()
         if self._settings.overlap:
             # Every replica goes by the first, since ranks that share a stage must run it in one order.
-            nodes, first = control.nodes_of_ranks(self._side), self.grid.topology().get_axis_comm_lists("pipe")[0]
+            nodes, first = comm.nodes_of_ranks(self._side), self.grid.topology().get_axis_comm_lists("pipe")[0]
             self._placement = self._placement.across([nodes[rank] for rank in first])
         self._program(self.micro_batches, training=True)
 
     def _connect(self) -> None:
         """Open the channels between ranks. Collective over all of them."""
-        grid, self._side = self.grid, control.channel("pipeline")
+        grid, self._side = self.grid, comm.channel("pipeline")
         ranks, group = list(grid.pp_group), grid.get_pipe_parallel_group()
         # NCCL wants every rank of a group in the group's first operation.
         dist.all_reduce(torch.zeros(1, device=self.device), group=group)
@@ -215,13 +216,13 @@ class PipelineEngine(OpenEngine):
     def _checkpoint_function(self) -> Any:
         checkpoint = self.module.activation_checkpoint_func
         splits = self._splits and self.schedule_name not in ("1f1b", "interleaved")
-        if splits and pipe_stages.only_recomputes(checkpoint):
+        if splits and interleaving.only_recomputes(checkpoint):
             return functools.partial(checkpoint_any, checkpoint_once, False)
-        if self.zero_optimization_partition_weights() and not pipe_stages.is_reentrant(checkpoint):
+        if self.zero_optimization_partition_weights() and not interleaving.is_reentrant(checkpoint):
             warn("use_reentrant false does not work under ZeRO-3, so the layers are checkpointed reentrantly.")
-            checkpoint = pipe_stages.reentrant_twin(checkpoint)
+            checkpoint = interleaving.reentrant_twin(checkpoint)
         trains = any(p.requires_grad for layer in self.module.children() for p in layer.parameters())
-        return functools.partial(checkpoint_any, checkpoint, trains and pipe_stages.is_reentrant(checkpoint))
+        return functools.partial(checkpoint_any, checkpoint, trains and interleaving.is_reentrant(checkpoint))
 
 
 class DualPipeVEngine(PipelineEngine, OpenDualPipeVEngine):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from zero_ext._deepspeed.pipe_stages import InterleavedModule, is_v_shaped, stages_per_rank
 from zero_ext.errors import ConfigError, ZeroExtError
-from zero_ext.pipe.schedules import Placement
+from zero_ext.pipe.interleaving import InterleavedModule, is_v_shaped, stages_per_rank
+from zero_ext.pipe.plan.schedules import Placement
 
 
 class PipelineModule(InterleavedModule):

@@ -3,11 +3,13 @@
 import functools
 from typing import Any
 
-from zero_ext._deepspeed import compat, pipe_engine, pipe_sharding
+from zero_ext import compat
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe import schedules
+from zero_ext.pipe import base_engine
 from zero_ext.pipe.module import placement_of
+from zero_ext.pipe.optim import sharding
+from zero_ext.pipe.plan import schedules
 
 # Features that hook into stock's executor, or into the parts of the engine that ours leaves out.
 STOCK_ONLY = (
@@ -63,8 +65,8 @@ def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineS
 def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: bool, uneven_experts: bool) -> None:
     """``parsed`` is DeepSpeed's reading of ``config``. Every rank comes to the same verdict."""
     stage, placement = int(parsed.zero_optimization_stage), placement_of(module)
-    compat.require("pipeline engine", pipe_engine.NEEDED, _OFF)
-    compat.require(f"pipeline with ZeRO-{stage}", pipe_engine.NEEDED_FOR_ZERO.get(stage, ()), _OFF)
+    compat.require("pipeline engine", base_engine.NEEDED, _OFF)
+    compat.require(f"pipeline with ZeRO-{stage}", base_engine.NEEDED_FOR_ZERO.get(stage, ()), _OFF)
     schedules.check_fit(schedule, placement, parsed.gradient_accumulation_steps)
     if stage == 3 and schedules.SCHEDULES[schedule].needs_split_backward:
         raise ConfigError(
@@ -89,7 +91,7 @@ def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: b
 
 def check_layers(module: Any) -> str | None:
     """A problem with this rank's own layers, which other ranks may not have."""
-    if pipe_sharding.sharded_beyond_stage(module):
+    if sharding.sharded_beyond_stage(module):
         return (
             "A layer was built under zero.Init before the pipeline module, so it is sharded across stages. "
             "Give the module LayerSpec objects, and build the module itself under zero.Init."

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from zero_ext._deepspeed import inventory
+from zero_ext.memory import inventory
 from zero_ext.memory.watch import findings
 from zero_ext.memory.watch.census import holder_of
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zero_ext import control
-from zero_ext._deepspeed.inventory import graph_count
+from zero_ext import comm
 from zero_ext.config import WatchSettings
 from zero_ext.errors import warn
+from zero_ext.memory.inventory import graph_count
 from zero_ext.memory.records import RecordFile
 from zero_ext.memory.watch.census import tensor_count
 from zero_ext.memory.watch.findings import Finding
@@ -28,7 +28,7 @@ def watch_for(settings: WatchSettings) -> "Watch":
     """Collective: the ranks' files get the same name for the run."""
     run = [datetime.now(timezone.utc).isoformat(timespec="milliseconds")]
     if dist.get_world_size() > 1:
-        channel = control.channel("memory")
+        channel = comm.channel("memory")
         dist.broadcast_object_list(run, 0, channel.group, channel.device)
     folder = Path(settings.report_dir).expanduser().absolute()
     if folder not in _watches:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zero_ext._deepspeed.zero3 import Loan, Sharded
+from zero_ext.zero3.params import Loan, Sharded
 
 REQUIRED = tuple(
     f"deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.{name}"

@@ -12,7 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.pipe.module import PipelineModule
 
-from zero_ext._deepspeed.overrides import overridden
+from zero_ext.patching import overridden
 
 
 def is_v_shaped(module: Any) -> bool:

@@ -15,7 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from zero_ext.errors import warn
-from zero_ext.pipe.recompute import Recomputed
+from zero_ext.pipe.runtime.recompute import Recomputed
 
 _NOW = object()
 # These run a backward pass of their own, or reuse their saved buffers, and refuse a partial pass.

@@ -11,10 +11,10 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe.module import PipelineModule, TiedLayerSpec
 from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator
 
-from zero_ext._deepspeed.overrides import overridden
-from zero_ext._deepspeed.pipe_stages import show_stage, stages_per_rank
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
+from zero_ext.patching import overridden
+from zero_ext.pipe.interleaving import show_stage, stages_per_rank
 
 _stock_methods: dict[str, Any] = {}
 

@@ -15,14 +15,14 @@ import torch.distributed as dist
 
 from zero_ext import holdings
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe import boundary, wire
-from zero_ext.pipe.backward import StageGraph
 from zero_ext.pipe.data import Feed
-from zero_ext.pipe.failure import Ballot, Failure, Place, forget_frames, note_place
-from zero_ext.pipe.plan import Exchange, Expect, Message, Program, made_by, needed_by
-from zero_ext.pipe.results import Tally
-from zero_ext.pipe.schedules import Action, B, F, Pass, Placement, W
-from zero_ext.pipe.transport import Transport
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Message, Program, made_by, needed_by
+from zero_ext.pipe.plan.schedules import Action, B, F, Pass, Placement, W
+from zero_ext.pipe.runtime import boundary, wire
+from zero_ext.pipe.runtime.backward import StageGraph
+from zero_ext.pipe.runtime.failure import Ballot, Failure, Place, forget_frames, note_place
+from zero_ext.pipe.runtime.results import Tally
+from zero_ext.pipe.runtime.transport import Transport
 
 _INPUTS, _LABELS = 0, 1
 

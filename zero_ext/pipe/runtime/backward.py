@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from zero_ext.pipe.split import WeightPass, run_input_pass
-from zero_ext.pipe.wire import Bundle
+from zero_ext.pipe.runtime.split import WeightPass, run_input_pass
+from zero_ext.pipe.runtime.wire import Bundle
 
 
 class _Inlet(torch.autograd.Function):

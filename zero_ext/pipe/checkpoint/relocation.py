@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zero_ext._deepspeed.pipe_frozen import PLACEHOLDER
-from zero_ext._deepspeed.pipe_saved_state import INDEX_KEY, INDEX_VERSION, MASTER, Piece, read_pieces, saved_groups
-from zero_ext._deepspeed.pipe_stages import is_v_shaped, stages_per_rank
+from zero_ext.pipe.checkpoint.saved_state import INDEX_KEY, INDEX_VERSION, MASTER, Piece, read_pieces, saved_groups
+from zero_ext.pipe.interleaving import is_v_shaped, stages_per_rank
+from zero_ext.pipe.optim.frozen import PLACEHOLDER
 
 _LOSS_SCALE_KEYS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

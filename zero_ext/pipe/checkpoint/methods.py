@@ -14,11 +14,13 @@ import torch.distributed as dist
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import PipelineModule
 
-from zero_ext._deepspeed import compat, pipe_relocation, pipe_sharding
-from zero_ext._deepspeed.overrides import overridden
-from zero_ext._deepspeed.pipe_saved_state import INDEX_KEY
-from zero_ext._deepspeed.pipe_stages import show_stage, stages_per_rank
+from zero_ext import compat
 from zero_ext.errors import ZeroExtError
+from zero_ext.patching import overridden
+from zero_ext.pipe.checkpoint import relocation
+from zero_ext.pipe.checkpoint.saved_state import INDEX_KEY
+from zero_ext.pipe.interleaving import show_stage, stages_per_rank
+from zero_ext.pipe.optim import sharding
 
 
 class CheckpointMethods(PipelineEngine):
@@ -27,7 +29,7 @@ class CheckpointMethods(PipelineEngine):
     def save_checkpoint(
         self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        state = {**pipe_relocation.parameter_index(self), **(client_state or {})}
+        state = {**relocation.parameter_index(self), **(client_state or {})}
         return super().save_checkpoint(save_dir, tag, state, *args, **kwargs)
 
     def _save_checkpoint(self, save_dir: Any, tag: str, *args: Any, **kwargs: Any) -> None:
@@ -78,12 +80,12 @@ class CheckpointMethods(PipelineEngine):
     def _load_optimizer(self, stock: Callable[..., None], with_state: bool, *args: Any, **kwargs: Any) -> None:
         # Without ZeRO, stock gives its bf16 optimizer one rank's state where it expects a list of all.
         if self._layers_moved or (self.using_bf16_optimizer and args and isinstance(args[0], dict)):
-            pipe_relocation.load_by_name(self, self._curr_ckpt_path, with_state)
+            relocation.load_by_name(self, self._curr_ckpt_path, with_state)
         else:
             stock(*args, **kwargs)
 
     def load_module_state_dict(self, checkpoint: Any, strict: bool = True, *args: Any, **kwargs: Any) -> None:
-        moved = torch.tensor(int(pipe_relocation.holds_other_layers(self, checkpoint)), device=self.device)
+        moved = torch.tensor(int(relocation.holds_other_layers(self, checkpoint)), device=self.device)
         dist.all_reduce(moved, dist.ReduceOp.MAX, self.grid.get_model_parallel_group())
         self._layers_moved = bool(moved.item())
         if not self.zero_optimization_partition_weights():
@@ -91,7 +93,7 @@ class CheckpointMethods(PipelineEngine):
         arguments = self._curr_ckpt_path, self.checkpoint_engine, strict
         with overridden(self.module, _synchronize_tied_weights=lambda: None):
             _layer_by_layer(self.module, lambda: PipelineModule.load_state_dir(self.module, *arguments), 0)
-        pipe_sharding.synchronize_tied_shards(self.module)
+        sharding.synchronize_tied_shards(self.module)
 
 
 def _layer_by_layer(module: Any, action: Callable[[], None], modifier_rank: int | None) -> None:

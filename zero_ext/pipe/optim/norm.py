@@ -16,7 +16,7 @@ from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.runtime.zero import stage3
 
-from zero_ext._deepspeed.overrides import overridden
+from zero_ext.patching import overridden
 
 
 def count_untied_parameters(module: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zero_ext.control import Channel
+from zero_ext.comm import Channel
 from zero_ext.errors import ZeroExtError
 
 GRACE_SECONDS = 5

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-from zero_ext.control import Channel, wait_for_transfer
+from zero_ext.comm import Channel, wait_for_transfer
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe import boundary, wire
+from zero_ext.pipe.runtime import boundary, wire
 
 # One fp32 scalar is what nearly every step gives, and is the layout that ranks assume unless told otherwise.
 _USUAL_LAYOUT = wire.encode([["tuple", ["tensor", 0], None], [["float32", []]]])

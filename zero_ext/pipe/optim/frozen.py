@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from zero_ext.control import accelerator_device
+from zero_ext.comm import accelerator_device
 
 PLACEHOLDER = "frozen_stage_placeholder"
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
+from zero_ext.pipe.plan.schedules import Action, B, F, I, Placement, W
 
 TICKS = {F: 1, B: 2, I: 1, W: 1}
 _HELD = {F: 1, B: -1, I: 0, W: -1}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zero_ext.pipe.boundary import BoundaryError
+from zero_ext.pipe.runtime.boundary import BoundaryError
 
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
 INLINE_BYTES = 65_536

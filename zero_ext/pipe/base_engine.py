@@ -16,11 +16,12 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.torch_autocast import autocast_if_enabled
 from deepspeed.utils import groups
 
-from zero_ext._deepspeed import compat, pipe_gradients, pipe_norm, pipe_sharding
-from zero_ext._deepspeed.overrides import overridden
-from zero_ext._deepspeed.pipe_checkpoints import CheckpointMethods
-from zero_ext._deepspeed.pipe_stages import show_stage
-from zero_ext.control import accelerator_device
+from zero_ext import compat
+from zero_ext.comm import accelerator_device
+from zero_ext.patching import overridden
+from zero_ext.pipe.checkpoint.methods import CheckpointMethods
+from zero_ext.pipe.interleaving import show_stage
+from zero_ext.pipe.optim import gradients, norm, sharding
 
 _ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine."
 _HOOKS = ("_exec_schedule", "_exec_reduce_grads", "_exec_optimizer_step", "_aggregate_total_loss", "_backward_prologue")
@@ -93,11 +94,11 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # By name, since DualPipeVEngine's constructor refuses setups that only its own executor cannot run.
         PipelineEngine.__init__(self, *args, **kwargs)
-        pipe_norm.count_untied_parameters(self.module)
+        norm.count_untied_parameters(self.module)
         if self.zero_optimization_partition_weights():
-            pipe_sharding.declare_tied_uses(self.module)
+            sharding.declare_tied_uses(self.module)
         sharded = self.zero_optimization_partition_gradients()
-        self._gradients = pipe_gradients.ShardedGradients() if sharded else pipe_gradients.WholeGradients()
+        self._gradients = gradients.ShardedGradients() if sharded else gradients.WholeGradients()
         self._timing = bool(self.wall_clock_breakdown())
 
     def run_step(self) -> None:
@@ -113,14 +114,14 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
         return self.agg_train_loss
 
     def clip_fp32_gradients(self) -> None:
-        pipe_norm.clip_unwrapped(self)
+        norm.clip_unwrapped(self)
 
     def stage_scope(self) -> AbstractContextManager[None]:
         """To be held around a whole step."""
         if self.module.activation_checkpoint_interval > 0:
             self.module._precompute_checkpointable_values()
         if self.zero_optimization_partition_weights():
-            return pipe_sharding.one_trace_for_the_step(self)
+            return sharding.one_trace_for_the_step(self)
         return nullcontext()
 
     def call_module(self, index: int, inputs: Any, checkpoint: Callable[[], Any]) -> Any:
@@ -138,7 +139,7 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
             return module(inputs)
 
     def scaled_loss(self, loss: torch.Tensor) -> torch.Tensor:
-        return pipe_gradients.scaled_loss(self, loss)
+        return gradients.scaled_loss(self, loss)
 
     def module_backward(self, index: int) -> AbstractContextManager[None]:
         show_stage(self.module, index)
@@ -149,7 +150,7 @@ class OpenEngine(CheckpointMethods, _PastTheRefusal):
 
     def take_step(self) -> None:
         self._gradients.reduce(self)
-        with pipe_norm.whole_model_norm(self):
+        with norm.whole_model_norm(self):
             self._exec_optimizer_step()
 
     def forget_step(self, training: bool) -> None:

@@ -11,7 +11,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import Init
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
-from zero_ext._deepspeed.zero3 import Sharded, is_pinned
+from zero_ext.zero3.params import Sharded, is_pinned
 
 REQUIRED = (
     "deepspeed.runtime.engine:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext.control import Channel, wait_for_transfer
-from zero_ext.pipe.plan import Exchange, Expect, Message, Transfer
-from zero_ext.pipe.wire import MAX_HEADER_BYTES, Parcel
+from zero_ext.comm import Channel, wait_for_transfer
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Message, Transfer
+from zero_ext.pipe.runtime.wire import MAX_HEADER_BYTES, Parcel
 
 _PREFIX = struct.Struct("<ii")  # the number of buffers, and the length of the parcel's header
 _DROPPED = _PREFIX.pack(-1, 0)

@@ -8,8 +8,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import _pytree as pytree
 
-from zero_ext._deepspeed.pipe_stages import RandomState
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.interleaving import RandomState
 
 
 class _Mould:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from deepspeed.runtime import utils
 
-from zero_ext._deepspeed.lifetime import offload_of
+from zero_ext.memory.lifetime import offload_of
 
 REQUIRED = (
     "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",

@@ -4,8 +4,8 @@ No byte moves until the receiver has posted its end, and real passes never keep 
 A receive moves past actions alone, so each rank's transfers keep their order, and with it their proof.
 """
 
-from zero_ext.pipe.plan import Exchange, Expect, Lowered, Message, Program, Transfer, needed_by
-from zero_ext.pipe.schedules import Action
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Lowered, Message, Program, Transfer, needed_by
+from zero_ext.pipe.plan.schedules import Action
 
 
 def with_early_receives(plan: Lowered, stages: int) -> list[Program]:

@@ -4,8 +4,8 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from zero_ext.pipe.plan import TICKS, Lowered, in_flight, lower, made_by
-from zero_ext.pipe.schedules import Action, B, F, I, Placement, W
+from zero_ext.pipe.plan.lowering import TICKS, Lowered, in_flight, lower, made_by
+from zero_ext.pipe.plan.schedules import Action, B, F, I, Placement, W
 
 _WINDOW = 8
 

@@ -1,0 +1,1 @@
+"""Saves and loads the checkpoints of a pipeline."""

@@ -1,0 +1,214 @@
+"""Schedules as data: pure functions that give one rank's actions in order.
+
+Transfers are no part of a schedule; the planner derives them.
+"""
+
+import enum
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from zero_ext.errors import ConfigError
+
+
+class Pass(str, enum.Enum):
+    FORWARD = "F"
+    BACKWARD = "B"
+    INPUT_BACKWARD = "I"
+    WEIGHT_BACKWARD = "W"
+
+
+F, B, I, W = Pass  # noqa: E741
+
+
+class Action(NamedTuple):
+    kind: Pass
+    stage: int
+    micro_batch: int
+
+
+class Placement(NamedTuple):
+    """Which rank of a pipeline holds which stage. Stages go round the ranks, or out and back in a V."""
+
+    ranks: int
+    stages_per_rank: int = 1
+    v_shaped: bool = False
+    slow_link_to: int | None = None  # a rank whose link to the rank before it the schedule may make room for
+
+    @property
+    def stages(self) -> int:
+        return self.ranks * self.stages_per_rank
+
+    def rank_of(self, stage: int) -> int:
+        return min(stage, self.stages - 1 - stage) if self.v_shaped else stage % self.ranks
+
+    def stages_of(self, rank: int) -> tuple[int, ...]:
+        return (rank, self.stages - 1 - rank) if self.v_shaped else tuple(range(rank, self.stages, self.ranks))
+
+    def across(self, nodes: Sequence[int]) -> "Placement":
+        """With each rank on the given node. Of several links between nodes, the middle one counts as slow."""
+        crossings = [rank for rank in range(1, self.ranks) if nodes[rank] != nodes[rank - 1]]
+        return self._replace(slow_link_to=crossings[len(crossings) // 2] if crossings else None)
+
+
+# A step names a pass and a stage. Each stage takes its micro-batches in order, so the steps say it all.
+Steps = list[tuple[Pass, int]]
+
+
+def one_f_one_b(placement: Placement, count: int, rank: int) -> Steps:
+    return _alternate([(F, rank)] * count, [(B, rank)] * count, warm_up=placement.ranks - rank - 1)
+
+
+def zb1p(placement: Placement, count: int, rank: int) -> Steps:
+    """1F1B in which rank r keeps r weight passes back, to fill the wait at the end of the step.
+
+    A slow link lengthens both waits, so the ranks before it start one more micro-batch, and those
+    beyond it keep one more weight pass back.
+    """
+    warm_up, kept = placement.ranks - rank - 1, rank
+    if placement.slow_link_to is not None:
+        warm_up, kept = (warm_up + 1, kept) if rank < placement.slow_link_to else (warm_up, kept + 1)
+    steps: Steps = []
+    backwards = itertools.count()
+    for kind, _ in _alternate([(F, rank)] * count, [(B, rank)] * count, warm_up):
+        steps += [(F, rank)] if kind is F else [(I, rank)] + [(W, rank)] * (next(backwards) >= kept)
+    return steps + [(W, rank)] * min(kept, count)
+
+
+def interleaved(placement: Placement, count: int, rank: int) -> Steps:
+    """1F1B over rounds of one micro-batch per rank, each round passing through the rank's stages in turn."""
+    ranks, mine = placement.ranks, placement.stages_of(rank)
+    forwards = [(F, stage) for stage in mine for _ in range(ranks)] * (count // ranks)
+    backwards = [(B, stage) for stage in reversed(mine) for _ in range(ranks)] * (count // ranks)
+    return _alternate(forwards, backwards, warm_up=2 * (ranks - rank - 1) + (len(mine) - 1) * ranks)
+
+
+def dualpipev(placement: Placement, count: int, rank: int) -> Steps:
+    out, back = placement.stages_of(rank)
+    later, so_far = placement.ranks - rank - 1, rank + 1
+    fill = [(F, out)] * 2 * later + [(F, out), (F, back)] * so_far + [(I, back), (W, back), (F, back)] * later
+    steady = [(F, out), (B, back), (F, back), (B, out)] * (count - placement.stages + so_far)
+    last_forwards = [(B, back), (F, back), (B, out)] * later
+    # The second half of these backward passes leaves its weight gradients for the idle time to come.
+    last_backwards = [(B if index < so_far else I, stage) for index, stage in enumerate([back, out] * so_far)]
+    deferred = deque(stage for kind, stage in last_backwards if kind is I)
+    drain: Steps = []
+    for _ in range(later):
+        drain += [(W, deferred.popleft()), (I, out)]
+        deferred.append(out)
+    return fill + steady + last_forwards + last_backwards + drain + [(W, stage) for stage in deferred]
+
+
+def zbv(placement: Placement, count: int, rank: int) -> Steps:
+    """The zero-bubble V. The pattern needs 2 * ranks - 1 micro-batches; with fewer, the surplus steps fall away."""
+    out, back = placement.stages_of(rank)
+    rest = placement.ranks - rank
+    turn_out, turn_back = [(I, out), (W, out)], [(F, back), (I, back), (W, back)]
+    fill = [(F, out)] * (2 * rest - 1) + [(F, back), (F, out)] * rank + turn_back * rest
+    steady = [(F, out), *turn_out, *turn_back] * (max(count, placement.stages - 1) - placement.ranks)
+    drain = [(I, out), (I, back)] * rank + turn_out * rest + [(W, back)] * rank + [(W, out)] * rank
+    return fill + steady + drain
+
+
+def v_half(placement: Placement, count: int, rank: int) -> Steps:
+    """One micro-batch's passes form a block that repeats every six slots.
+
+    Going out the block takes two slots a rank and coming back one, which halves the time for which
+    an activation lives. The input passes follow the same path a lag later: the shortest lag at which
+    repeated blocks leave no bubble.
+    """
+    ranks = placement.ranks
+    out, back = placement.stages_of(rank)
+    going, returning = 2 * rank, 3 * ranks - 2 - rank
+    lag = 3 * ranks - 1 if ranks % 2 else 3 * ranks + 2
+    block = {(F, out): going, (F, back): returning, (I, back): lag + going, (I, out): lag + returning}
+    passes = [step for _, step in sorted((slot + 6 * n, step) for step, slot in block.items() for n in range(count))]
+    # A weight pass follows at once. While it waits it holds gradients as well as activations.
+    return [step for kind, stage in passes for step in ([(F, stage)] if kind is F else [(I, stage), (W, stage)])]
+
+
+def forward_only(placement: Placement, count: int, rank: int) -> Steps:
+    """Evaluation, for any placement and count: micro-batches start as densely as the ranks can take them."""
+
+    def start(micro_batch: int) -> int:
+        rounds, offset = divmod(micro_batch, placement.ranks)
+        return 2 * micro_batch if placement.v_shaped else rounds * placement.stages + offset
+
+    slots = sorted((start(n) + stage, stage) for stage in placement.stages_of(rank) for n in range(count))
+    return [(F, stage) for _, stage in slots]
+
+
+def _alternate(forwards: Steps, backwards: Steps, warm_up: int) -> Steps:
+    pairs = itertools.zip_longest(forwards[warm_up:], backwards)
+    return forwards[:warm_up] + [step for pair in pairs for step in pair if step]
+
+
+class Schedule(NamedTuple):
+    steps: Callable[[Placement, int, int], Steps]
+    module: str
+    needs_split_backward: bool = False
+
+
+_PLAIN, _INTERLEAVED, _V = "PipelineModule", "PipelineModule(stages_per_rank=2 or more)", "DualPipeVModule"
+
+# The first schedule of each module is its default.
+SCHEDULES = {
+    "1f1b": Schedule(one_f_one_b, _PLAIN),
+    "zb1p": Schedule(zb1p, _PLAIN, needs_split_backward=True),
+    "interleaved": Schedule(interleaved, _INTERLEAVED),
+    "dualpipev": Schedule(dualpipev, _V),
+    "zbv": Schedule(zbv, _V, needs_split_backward=True),
+    "v_half": Schedule(v_half, _V, needs_split_backward=True),
+}
+EVALUATION = "evaluation"
+
+
+def schedules_for(placement: Placement) -> list[str]:
+    module = _V if placement.v_shaped else _PLAIN if placement.stages_per_rank == 1 else _INTERLEAVED
+    return [name for name, schedule in SCHEDULES.items() if schedule.module == module]
+
+
+def placement_for(name: str, ranks: int, stages_per_rank: int = 2) -> Placement:
+    """The placement on which a schedule runs. ``stages_per_rank`` counts for ``interleaved`` alone."""
+    return {_PLAIN: Placement(ranks), _INTERLEAVED: Placement(ranks, stages_per_rank), _V: Placement(ranks, 2, True)}[
+        SCHEDULES[name].module
+    ]
+
+
+def check_fit(name: str, placement: Placement, count: int) -> None:
+    """Refuse, with the remedy, a schedule that does not fit the module or the number of micro-batches."""
+    if name not in (fitting := schedules_for(placement)):
+        raise ConfigError(
+            f"The schedule {name} needs a {SCHEDULES[name].module}, and the model is a {SCHEDULES[fitting[0]].module}. "
+            f"Build that module, or set zero_ext.pipeline.schedule to {' or '.join(fitting)}."
+        )
+    if name == "interleaved" and count % placement.ranks:
+        raise ConfigError(
+            f"The schedule interleaved needs a multiple of {placement.ranks} micro-batches, and has {count}. "
+            f"Set gradient_accumulation_steps to {count + -count % placement.ranks}."
+        )
+    if name == "dualpipev" and count < placement.stages:
+        raise ConfigError(
+            f"The schedule dualpipev needs at least {placement.stages} micro-batches, and has {count}. "
+            f"Set gradient_accumulation_steps to {placement.stages} or more, or zero_ext.pipeline.schedule to zbv."
+        )
+
+
+def actions_of(name: str, placement: Placement, count: int, rank: int) -> list[Action]:
+    function = forward_only if name == EVALUATION else SCHEDULES[name].steps
+    return [action for action in _numbered(function(placement, count, rank)) if action.micro_batch < count]
+
+
+def _numbered(steps: Steps) -> Iterator[Action]:
+    taken: Counter[tuple[Pass, int]] = Counter()
+    for kind, stage in steps:
+        counted_as = (I, W) if kind is B else (kind,)
+        yield Action(kind, stage, taken[counted_as[0], stage])
+        for part in counted_as:
+            taken[part, stage] += 1
+
+
+def unsplit(actions: Iterable[Action]) -> list[Action]:
+    """The same order with every backward pass whole."""
+    return [action._replace(kind=B) if action.kind is I else action for action in actions if action.kind is not W]

@@ -1,0 +1,1 @@
+"""Runs one rank's program: passes, transfers and failures."""
