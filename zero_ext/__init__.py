@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from zero_ext.gather import GatheredParameters, GatherError, iter_gathered
     from zero_ext.memory import memory_stats, release_memory
     from zero_ext.pipe import (
+        CrossEntropyLoss,
         PipelineEngine,
         PipelineModule,
         PipelineOutOfMemoryError,
@@ -26,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ConfigError",
+    "CrossEntropyLoss",
     "GatherError",
     "GatheredParameters",
     "PipelineEngine",
@@ -50,6 +52,7 @@ _HOMES = {
     "gather": ("GatherError", "GatheredParameters", "iter_gathered"),
     "memory": ("memory_stats", "release_memory"),
     "pipe": (
+        "CrossEntropyLoss",
         "DualPipeVEngine",
         "PipelineEngine",
         "PipelineModule",

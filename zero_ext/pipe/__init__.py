@@ -9,12 +9,14 @@ import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from zero_ext.pipe.chunked_loss import CrossEntropyLoss
     from zero_ext.pipe.data import SplitFetch, WholeBatch
     from zero_ext.pipe.engine import PipelineEngine
     from zero_ext.pipe.module import PipelineModule
     from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
 __all__ = [
+    "CrossEntropyLoss",
     "PipelineEngine",
     "PipelineModule",
     "PipelineOutOfMemoryError",
@@ -24,6 +26,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "CrossEntropyLoss": "chunked_loss",
     "DualPipeVEngine": "engine",
     "PipelineEngine": "engine",
     "PipelineModule": "module",
