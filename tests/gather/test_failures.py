@@ -1,6 +1,5 @@
 """Whatever goes wrong on one rank, all ranks raise, the shards are intact, and the next block works."""
 
-import os
 from datetime import timedelta
 from unittest import mock
 
@@ -9,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.comm.test_groups import without_direct_connections
 from tests.gather.support import (
     PERSISTENT_BIASES,
     Planted,
@@ -25,24 +25,18 @@ from tests.gather.support import (
     warmed_up,
 )
 from tests.harness import Storages, on_ranks
-from zero_ext import GatheredParameters, ZeroExtWarning
-from zero_ext.gather import GatherError, agreement, buckets, channel, local_sockets
-
-
-def use_channel(kind):
-    """Mocks what is absent here: a second host, or a group too large to connect directly."""
-    if kind == "gloo" and on(1):
-        local_sockets._address = lambda name: f"\0zero_ext-another-host-{name.hex()}"
-    if kind == "group":
-        channel.MAX_DIRECT_RANKS = 1
+from zero_ext import GatheredParameters
+from zero_ext.comm import Group, job
+from zero_ext.gather import GatherError, buckets
 
 
 @pytest.mark.quick
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", ["sockets", "gloo", "group"])
+@pytest.mark.parametrize("direct", [True, False], ids=["tcp", "store"])
 @on_ranks(3)
-def test_a_body_that_raises_on_any_rank_commits_nothing(kind):
-    use_channel(kind)
+def test_a_body_that_raises_on_any_rank_commits_nothing(direct):
+    if not direct:
+        without_direct_connections()
     model, reference = twins()
     for culprit in range(3):
         with failure_of(culprit), GatheredParameters(model, modifier_rank=1):
@@ -54,15 +48,6 @@ def test_a_body_that_raises_on_any_rank_commits_nothing(kind):
         assert_sound(model, reference)
     with pytest.raises(GatherError, match="rank 2 listed 4 parameters"), GatheredParameters(model[: 1 + on(2)]):
         pass
-
-
-@on_ranks(2)
-def test_it_warns_and_uses_the_group_where_gloo_cannot_connect():
-    use_channel("gloo")
-    model, reference = twins()
-    no_network = mock.patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route"))
-    with no_network, pytest.warns(ZeroExtWarning, match="no route"):
-        assert_sound(model, reference)
 
 
 @on_ranks(2)
@@ -121,11 +106,8 @@ def test_a_rank_that_has_no_memory_to_enter_tells_the_others():
     assert_sound(model, reference)
 
 
-@pytest.mark.parametrize("kind", ["sockets", "gloo"])
 @on_ranks(2)
-def test_the_failing_rank_raises_while_the_others_wait_for_it_in_the_body(kind):
-    use_channel(kind)
-    channel.PATIENCE_SECONDS = 0.05
+def test_the_failing_rank_raises_while_the_others_wait_for_it_in_the_body():
     model, reference = twins()
     with failure_of(0), GatheredParameters(model, modifier_rank=0):
         if on(0):
@@ -148,24 +130,17 @@ def test_a_rank_that_never_comes_or_has_gone_is_named():
             pass
     dist.barrier()
     if on(1):
-        dist.destroy_process_group(group)
-        for connection in _connections():
-            os.close(connection)
+        job._jobs[0]._finalizer()  # what the interpreter runs at exit
         return
     group.set_timeout(timedelta(seconds=30))
-    with pytest.raises(GatherError, match=r"rank 1 .* has exited"), GatheredParameters(model):
+    with pytest.raises(GatherError, match=r"rank 1 has exited"), GatheredParameters(model):
         pass
-
-
-def _connections():
-    """Closing these is what the other ranks see of a process that exits."""
-    return [peer.detach() for state in agreement._states.values() for peer in state.channel._mesh._peers.values()]
 
 
 @on_ranks(2)
 def test_without_check_ranks_only_a_write_votes():
     model, reference = twins()
-    with mock.patch.object(local_sockets.Mesh, "send", autospec=True, side_effect=local_sockets.Mesh.send) as send:
+    with mock.patch.object(Group, "distinct", autospec=True, side_effect=Group.distinct) as send:
         for check_ranks, modifier_rank, messages in ((False, None, 0), (False, 0, 1), (True, None, 1), (True, 0, 2)):
             send.reset_mock()
             with GatheredParameters(model, modifier_rank, check_ranks=check_ranks):
@@ -182,10 +157,8 @@ def test_without_check_ranks_only_a_write_votes():
 
 
 @pytest.mark.any_device
-@pytest.mark.parametrize("kind", ["sockets", "gloo"])
 @on_ranks(3)
-def test_a_sub_group_needs_no_other_rank(kind):
-    use_channel(kind)
+def test_a_sub_group_needs_no_other_rank():
     group = dist.new_group([1, 2])
     if on(0):
         return

@@ -1,6 +1,5 @@
 """When the hook clears, on real engines and ranks."""
 
-import contextlib
 import csv
 import ctypes.util
 import gc
@@ -10,7 +9,6 @@ import pickletools
 import statistics
 import subprocess
 import sys
-import time
 import weakref
 import zipfile
 from pathlib import Path
@@ -22,7 +20,8 @@ import torch
 import torch.distributed as dist
 
 import zero_ext
-from tests.harness import allocations, device, launch, on_ranks, run_ranks
+from tests.comm.test_groups import without_direct_connections
+from tests.harness import allocations, launch, on_ranks, run_ranks
 from tests.memory.engines import (
     Model,
     batches,
@@ -36,10 +35,8 @@ from tests.memory.engines import (
     train_pipeline,
 )
 from tests.memory.scripted import GIB, ScriptedDevice
-from zero_ext import comm
 from zero_ext.config import parse_section
 from zero_ext.memory import allocators, cache
-from zero_ext.memory.ballot import Ballot
 from zero_ext.memory.host import Headroom, HostMemory, resident_bytes
 
 
@@ -190,12 +187,11 @@ def test_futile_clears_back_off_with_one_warning_and_recover():
 
 @pytest.mark.any_device
 @on_ranks(2)
-def test_votes_work_without_a_host_channel():
+def test_votes_work_without_direct_connections():
     vote_on_every_step()
     scripted = ScriptedDevice().install()
-    fallback = mock.Mock(group=dist.new_group(), device=device(), on_host=False)  # as where gloo cannot connect
-    with mock.patch.object(comm, "channel", lambda name, own=comm.channel: fallback if name == "memory" else own(name)):
-        engine = build({})
+    without_direct_connections()
+    engine = build({})
 
     def script(number):
         scripted.retries += number == 3 and dist.get_rank() == 1
@@ -216,17 +212,6 @@ def fragment_the_heap():
     """Leaves 128 MiB free between blocks that stay in use."""
     blocks = [torch.ones(2**14) for _ in range(2048 + 64)]
     return blocks[::33]
-
-
-@on_ranks(2)
-def test_no_vote_outlives_a_profile():
-    """Torch's profiler would write its end into freed memory."""
-    ballot = Ballot(["rank"])
-    with torch.profiler.profile() if dist.get_rank() == 0 else contextlib.nullcontext():
-        time.sleep(0.2 * dist.get_rank())
-        ballot.post({"rank": dist.get_rank()})
-        assert dist.get_rank() or ballot._work.is_completed()
-    assert ballot.read() == {"rank": 1}
 
 
 @on_ranks(2)

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 import zero_ext
 from zero_ext import comm, compat, gather, memory
-from zero_ext.activation.agreement import Agreement
 from zero_ext.activation.rebinding import rebind
+from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe import base_engine, builder
@@ -28,6 +28,7 @@ _sharded_groups: set[tuple[int, ...]] = set()
 
 def switch_on(settings: Settings) -> None:
     """Gathering is process-wide, since its callers name no engine. The latest section decides."""
+    comm.set_slow_rank_warning(settings.slow_rank_warning)
     if not (settings.enabled and settings.gather.enabled):
         _use_gather(_STOCK_GATHER)
         return
@@ -56,7 +57,7 @@ def begin_sharding(context: Any, settings: Settings) -> None:
         sharding.shard_stages_separately()
     if context.enabled and (ranks := tuple(sharding_ranks(context))) not in _sharded_groups:
         _sharded_groups.add(ranks)
-        after_first_sharding(context, functools.partial(Agreement(f"sharding{hash(ranks)}", settings).verify, ranks))
+        after_first_sharding(context, functools.partial(StartupCheck(f"sharding{hash(ranks)}", settings).verify, ranks))
 
 
 def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
@@ -70,12 +71,13 @@ def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, An
     compat.check_release()
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
-    agreement = Agreement(f"engine{next(_engine_numbers)}", settings)
-    factory = functools.partial(builder.build_engine, settings.pipeline, agreement.verify)
+    check = StartupCheck(f"engine{next(_engine_numbers)}", settings)
+    factory = functools.partial(builder.build_engine, settings.pipeline, check.verify)
     with base_engine.engines_built_by(factory) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.
-    agreement.verify(range(dist.get_world_size()))
+    check.verify(range(dist.get_world_size()))
+    comm.world("initialize")  # after this, making a group waits for nobody
 
     engine = result[0]
     active = ["gather"] if settings.gather.enabled else []

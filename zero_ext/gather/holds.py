@@ -11,7 +11,7 @@ import torch
 
 from zero_ext.comm import accelerator_device
 from zero_ext.gather import buckets
-from zero_ext.gather.agreement import Team
+from zero_ext.gather.shard_group import ShardGroup
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3 import storage as zero3_storage
 from zero_ext.zero3.params import Sharded
@@ -71,7 +71,7 @@ def held(param: Sharded) -> Hold | None:
     return _held.get(id(param))
 
 
-def reserve(params: Sequence[Sharded], team: Team) -> dict[int, torch.Tensor]:
+def reserve(params: Sequence[Sharded], group: ShardGroup) -> dict[int, torch.Tensor]:
     """Allocate the large working copies, so that a rank which lacks the memory can tell the others in time.
 
     Those that are resident must wait until the ranks have agreed, and the engine's cached copy is gone.
@@ -80,11 +80,11 @@ def reserve(params: Sequence[Sharded], team: Team) -> dict[int, torch.Tensor]:
     for param in params:
         large = param.ds_numel * param.ds_tensor.itemsize >= buckets.LARGE_BYTES
         if large and zero3.is_absent(param) and (shard := zero3_storage.plain_shard(param)) is not None:
-            rooms[id(param)] = buckets.reserve(shard, param.ds_numel, team.size, device)
+            rooms[id(param)] = buckets.reserve(shard, param.ds_numel, group.size, device)
     return rooms
 
 
-def load(holds: Sequence[Hold], team: Team, ceiling: int, rooms: Mapping[int, torch.Tensor]) -> None:
+def load(holds: Sequence[Hold], group: ShardGroup, ceiling: int, rooms: Mapping[int, torch.Tensor]) -> None:
     """Fill borrowed ``holds`` from the shards. Collective."""
     plain, pieces = [], []
     for hold in holds:
@@ -94,5 +94,7 @@ def load(holds: Sequence[Hold], team: Team, ceiling: int, rooms: Mapping[int, to
         else:
             plain.append(hold)
             pieces.append(buckets.Piece(shard, param.ds_numel, rooms.get(id(param))))
-    for hold, flat in zip(plain, buckets.gather(pieces, team.group, accelerator_device(), ceiling), strict=True):
+    for hold, flat in zip(
+        plain, buckets.gather(pieces, group.process_group, accelerator_device(), ceiling), strict=True
+    ):
         hold.fill(flat)

@@ -70,8 +70,8 @@ def _reload(stale: Sequence[Hold]) -> None:
     for hold in stale:
         hold.loan.hide()
         hold.drop_copy()
-    for team, members in Parties([hold.param for hold in stale], None, 0).split(stale):
-        holds.load(members, team, stale[0].blocks[0].settings.bucket_size, {})
+    for group, members in Parties([hold.param for hold in stale], None, 0).split(stale):
+        holds.load(members, group, stale[0].blocks[0].settings.bucket_size, {})
     _accept(stale, pause)
 
 

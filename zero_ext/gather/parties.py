@@ -7,9 +7,9 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext.gather import arguments, buckets
-from zero_ext.gather.agreement import READ_ONLY, Ballot, Move, Note, Team
 from zero_ext.gather.holds import Hold
 from zero_ext.gather.reports import GatherError
+from zero_ext.gather.shard_group import READ_ONLY, Move, Note, OwedVote, ShardGroup
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3.params import Sharded
 
@@ -26,38 +26,40 @@ class Parties:
         by_group: dict[Any, list[Sharded]] = {}
         for param in params:
             by_group.setdefault(zero3.group_of(param), []).append(param)
-        self.members = sorted(((Team(group), some) for group, some in by_group.items()), key=lambda pair: pair[0].size)
+        self.members = sorted(
+            ((ShardGroup(group), some) for group, some in by_group.items()), key=lambda pair: pair[0].size
+        )
         self.modifier, self.problem = READ_ONLY, ""
         self._series = series
-        self._ballots: list[tuple[Team, Ballot]] = []
+        self._owed: list[tuple[ShardGroup, OwedVote]] = []
         if modifier_rank is not None:
             self._choose_modifier(modifier_rank)
 
     def _choose_modifier(self, modifier_rank: Any) -> None:
-        *smaller, largest = (team for team, _ in self.members)
+        *smaller, largest = (group for group, _ in self.members)
         size = self.members[0][0].size
         if (rank := arguments.rank_in(modifier_rank, size)) is None:
             self.problem = (
                 f"rank {dist.get_rank()} gave modifier_rank={modifier_rank!r}. Give None, or a rank "
                 f"from 0 to {size - 1} of the group that the parameters are sharded over."
             )
-        elif any(_ranks(team) - _ranks(largest) for team in smaller):
+        elif any(set(group.ranks) - set(largest.ranks) for group in smaller):
             self.problem = "none of these parameters' groups contains the others. Write each group in its own block."
         else:
             self.modifier = rank
 
     def led_by_this_rank(self) -> bool:
         """Whether this rank alone decides the outcome, here and in the block around this one."""
-        team = self.members[0][0]
-        return len(self.members) == 1 and team.leads_open_block() and self.modifier in (READ_ONLY, team.rank)
+        group = self.members[0][0]
+        return len(self.members) == 1 and group.leads_open_block() and self.modifier in (READ_ONLY, group.rank)
 
     def enter(self, note: Note) -> bool:
         """Whether the other ranks enter too."""
         together, problem = True, note.problem
-        for team, params in self.members:
+        for group, params in self.members:
             digest = hash((identity(params), self._series))
             try:
-                together = team.enter(
+                together = group.enter(
                     note._replace(listed=len(params), digest=digest, modifier=self.modifier, problem=problem)
                 )
             except GatherError as refusal:
@@ -71,32 +73,31 @@ class Parties:
         with contextlib.suppress(RuntimeError):
             self.enter(Note(Move.ENTER, problem=problem))
 
-    def open_ballots(self) -> None:
-        self._ballots = [(team, team.open_ballot(self.modifier)) for team, _ in self.members]
+    def owe_votes(self) -> None:
+        self._owed = [(group, group.owe_vote(self.modifier)) for group, _ in self.members]
 
-    def leave(self, note: Note) -> list[tuple[Team, int, Note]]:
-        """Cast the votes that are still owed. Returns each rank's note, with its team and its rank there."""
+    def leave(self, note: Note) -> list[tuple[int, Note]]:
+        """Cast the votes that are still owed. Returns each distinct note, with the first rank that sent it."""
         votes, problem = [], note.problem
-        while self._ballots:
-            team, ballot = self._ballots.pop(0)
+        while self._owed:
+            group, vote = self._owed.pop(0)
             try:
-                notes = team.leave(ballot, note._replace(problem=problem))
-                votes += [(team, rank, other) for rank, other in enumerate(notes)]
+                notes = group.leave(vote, note._replace(problem=problem))
+                votes += [(ranks[0], other) for other, ranks in notes.items()]
             except GatherError as refusal:
                 problem = refusal.args[0]
         if problem and not note.problem:
             raise GatherError(problem)
         return votes
 
-    def split(self, holds: Sequence[Hold]) -> Iterator[tuple[Team, Sequence[Hold]]]:
-        for team, _ in self.members:
+    def split(self, holds: Sequence[Hold]) -> Iterator[tuple[ShardGroup, Sequence[Hold]]]:
+        for group, _ in self.members:
             only = len(self.members) == 1
-            yield team, holds if only else [hold for hold in holds if zero3.group_of(hold.param) is team.group]
+            yield (
+                group,
+                holds if only else [hold for hold in holds if zero3.group_of(hold.param) is group.process_group],
+            )
 
     def broadcast(self, holds: Sequence[Hold], source: int, scratch_limit: int) -> None:
-        for team, members in self.split(holds):
-            buckets.broadcast([hold.flat for hold in members], source, team.group, scratch_limit)
-
-
-def _ranks(team: Team) -> set[int]:
-    return set(dist.get_process_group_ranks(team.group))
+        for group, members in self.split(holds):
+            buckets.broadcast([hold.flat for hold in members], source, group.process_group, scratch_limit)

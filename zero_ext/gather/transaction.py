@@ -14,10 +14,10 @@ import torch.distributed as dist
 from zero_ext import holdings
 from zero_ext.config import GatherSettings
 from zero_ext.gather import buckets, commit, holds, open_blocks, reports
-from zero_ext.gather.agreement import READ_ONLY, Move, Note
 from zero_ext.gather.holds import Hold
 from zero_ext.gather.parties import Parties
 from zero_ext.gather.reports import GatherError
+from zero_ext.gather.shard_group import READ_ONLY, Move, Note
 from zero_ext.gather.tripwire import Pause, Tripwire, checksum
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3.params import Sharded
@@ -95,7 +95,7 @@ class Transaction:
         shared = [hold for hold in map(holds.held, self._params) if hold is not None]
         outer_writers = {hold: writer for hold in shared if (writer := _innermost_writer(hold))}
         rooms = self._agree(shared, outer_writers)
-        for team, params in self.parties.members:
+        for group, params in self.parties.members:
             fresh = []
             for param in params:
                 if (hold := holds.held(param)) is None:
@@ -103,7 +103,7 @@ class Transaction:
                     hold.borrow()
                 hold.blocks.append(self)
                 self.holds.append(hold)
-            holds.load(fresh, team, self.settings.bucket_size, rooms)
+            holds.load(fresh, group, self.settings.bucket_size, rooms)
         if shared:
             self._nest(shared, outer_writers)
         if self.writes:
@@ -117,8 +117,8 @@ class Transaction:
         must_ask = self.settings.check_ranks or bool(outer_writers)
         try:
             problem = parties.problem or _absorb_replacements(shared)
-            for team, params in () if problem else parties.members:
-                rooms.update(holds.reserve([param for param in params if holds.held(param) is None], team))
+            for group, params in () if problem else parties.members:
+                rooms.update(holds.reserve([param for param in params if holds.held(param) is None], group))
         except Exception as error:
             rooms.clear()
             if must_ask:
@@ -136,7 +136,7 @@ class Transaction:
         elif problem:
             raise GatherError(problem)
         if will_vote and self._together:
-            parties.open_ballots()
+            parties.owe_votes()
         return rooms
 
     def _nest(self, shared: list[Hold], outer_writers: dict[Hold, "Transaction"]) -> None:
@@ -162,18 +162,18 @@ class Transaction:
         wrote = self.tripwire is not None and (self.tripwire.finish() or bool(misfit))
         note = Note(Move.LEAVE, last=last, wrote_undeclared=wrote, unsharded_before=self._unsharded_sum)
         votes = self.parties.leave(note._replace(unsharded_after=_sum_of_checksums(self._unsharded)))
-        writers = [team.name(rank) for team, rank, note in votes if note.wrote_undeclared]
+        writers = [f"rank {rank}" for rank, note in votes if note.wrote_undeclared]
         if wrote and not votes:
             writers = [_this_rank()]
-        return writers, _drifted_apart([note for _, _, note in votes])
+        return writers, _drifted_apart([note for _, note in votes])
 
     def _commit(self) -> None:
         if not self._together:
             return
         self.parties.broadcast(self.holds, self.parties.modifier, self._scratch)
         final = [hold for hold in self.holds if hold not in self._savepoints]
-        for team, members in self.parties.split(final):
-            commit.store(members, self._snapshots, team.rank, self._scratch)
+        for group, members in self.parties.split(final):
+            commit.store(members, self._snapshots, group.rank, self._scratch)
         for hold in self._snapshots.keys() - self._savepoints:
             for block in hold.blocks:
                 if block is not self:

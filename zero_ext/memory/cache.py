@@ -10,7 +10,7 @@ import torch.distributed as dist
 from zero_ext.config import CacheSettings
 from zero_ext.errors import warn
 from zero_ext.memory.allocators import NAMES, Allocator
-from zero_ext.memory.ballot import Ballot
+from zero_ext.memory.background_vote import BackgroundVote
 from zero_ext.memory.pressure import BackOff, Gauge
 
 VOTE_PERIOD_SECONDS = 0.2
@@ -28,7 +28,7 @@ class PressureVote:
 
     def __init__(self, allocators: Iterable[Allocator]) -> None:
         self._gauges = [Gauge(allocator) for allocator in allocators]
-        self._ballot = Ballot((*NAMES, "step_microseconds"))
+        self._pressure = BackgroundVote((*NAMES, "step_microseconds"), "the vote on clearing caches")
         self._back_off = BackOff()
         self._told = False
         self._step = 0
@@ -41,7 +41,8 @@ class PressureVote:
 
     def after_step(self) -> Clear | None:
         self._step += 1
-        clear = self._count() if self._ballot.posted else None
+        pressed = self._pressure.read()
+        clear = None if pressed is None else self._count(pressed)
         if self._step >= self._next_vote and not self._back_off.paused(self._step):
             self._vote()
         return clear
@@ -50,10 +51,9 @@ class PressureVote:
         (step, then), now = self._last_vote, time.monotonic()
         self._last_vote = (self._step, now)
         pressed = {gauge.allocator.name: dist.get_rank() for gauge in self._gauges if gauge.under_pressure()}
-        self._ballot.post({**pressed, "step_microseconds": round((now - then) / (self._step - step) * 1e6)})
+        self._pressure.post({**pressed, "step_microseconds": round((now - then) / (self._step - step) * 1e6)})
 
-    def _count(self) -> Clear | None:
-        pressed = self._ballot.read()
+    def _count(self, pressed: dict[str, int]) -> Clear | None:
         # Clocks differ between ranks, so the pace comes out of the vote too.
         step_seconds = max(pressed.pop("step_microseconds"), 1) / 1e6
         if not pressed:

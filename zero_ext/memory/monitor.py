@@ -5,24 +5,24 @@ from typing import Any
 
 from zero_ext.errors import warn
 from zero_ext.memory.allocators import FIGURE_NAMES
-from zero_ext.memory.ballot import Ballot
+from zero_ext.memory.background_vote import BackgroundVote
 
 
 class MonitorFeed:
     def __init__(self) -> None:
-        self._ballot = Ballot((*FIGURE_NAMES, "cache_clears"))
+        self._largest = BackgroundVote((*FIGURE_NAMES, "cache_clears"), "the comparison of memory figures")
         self._samples = 0
         self._failed = False
 
     def after_step(self, engine: Any, figures: Mapping[str, int]) -> None:
         """Write the previous step's figures, which the ranks have compared meanwhile, and post this step's."""
-        if self._ballot.posted:
-            events = [(f"Memory/{name}", value, self._samples) for name, value in self._ballot.read().items()]
+        if largest := self._largest.read():
+            events = [(f"Memory/{name}", value, self._samples) for name, value in largest.items()]
             try:
                 engine.monitor.write_events(events)
             except OSError as error:
                 if not self._failed:
                     self._failed = True
                     warn(f"the monitor did not take the memory figures ({error}). Training goes on.")
-        self._ballot.post(figures)
+        self._largest.post(figures)
         self._samples = engine.global_samples

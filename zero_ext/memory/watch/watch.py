@@ -26,13 +26,11 @@ _watches: dict[Path, "Watch"] = {}
 
 def watch_for(settings: WatchSettings) -> "Watch":
     """Collective: the ranks' files get the same name for the run."""
-    run = [datetime.now(timezone.utc).isoformat(timespec="milliseconds")]
-    if dist.get_world_size() > 1:
-        channel = comm.channel("memory")
-        dist.broadcast_object_list(run, 0, channel.group, channel.device)
+    now = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
+    run = comm.world("the start of the leak watch").broadcast(now.encode(), 0).decode()
     folder = Path(settings.report_dir).expanduser().absolute()
     if folder not in _watches:
-        _watches[folder] = Watch(folder, run[0])
+        _watches[folder] = Watch(folder, run)
     return _watches[folder]
 
 

@@ -1,21 +1,16 @@
-"""A side channel for the few integers that ranks must agree on.
-
-Reading a vote or a shape from a device tensor makes the host wait for the device, so this traffic
-goes over gloo from host memory. Where gloo cannot connect, it falls back to the job's own backend.
-"""
+"""The gloo groups that the pipeline uses until it has moved to ``comm.group``."""
 
 import os
 import socket
 import weakref
 import zlib
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from deepspeed.accelerator import get_accelerator
 
+from zero_ext.comm.backend import accelerator_device, job_timeout
 from zero_ext.errors import warn
 
 
@@ -38,38 +33,6 @@ class Channel:
 
 
 _channels: "weakref.WeakKeyDictionary[Any, dict[str, Channel]]" = weakref.WeakKeyDictionary()
-_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
-
-
-def accelerator_device() -> torch.device:
-    return torch.device(get_accelerator().current_device_name())
-
-
-def job_timeout() -> timedelta:
-    """The time-out of the default group. Torch gives a new group its own default in place of this."""
-    world: Any = dist.group.WORLD
-    if world not in _timeouts:  # every wait for a transfer asks
-        options = getattr(world._get_backend(accelerator_device()), "options", None)
-        _timeouts[world] = getattr(options, "_timeout", dist.default_pg_timeout)
-    return _timeouts[world]
-
-
-def set_job_timeout(seconds: float) -> None:
-    """Give every process group that now exists this time-out."""
-    for group in list(dist.distributed_c10d._world.pg_map):
-        group.set_timeout(timedelta(seconds=seconds))
-    _timeouts.clear()
-
-
-def wait_for_transfer(work: Any, on_host: bool) -> None:
-    """Gloo's sends and receives keep the time-out that their group was made with, unless each wait is given one.
-
-    NCCL's follow their group's, and to give them one would make the host wait for the device.
-    """
-    if on_host:
-        work.wait(job_timeout())
-    else:
-        work.wait()
 
 
 def channel(purpose: str) -> Channel:

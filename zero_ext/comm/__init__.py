@@ -1,0 +1,32 @@
+"""The side channel: votes and short messages between ranks, in host memory.
+
+Reading a vote or a shape from a device tensor makes the host wait for the device, and a message on the job's own
+process groups can be mistaken for one of the user's collectives. So this traffic has TCP connections of its own,
+which are made when they are first needed. Where they cannot be made, it goes through the job's key-value store.
+"""
+
+from zero_ext.comm.backend import accelerator_device, group_timeout, job_timeout, set_job_timeout, wait_for_transfer
+from zero_ext.comm.groups import CommError, Group, PendingMax
+from zero_ext.comm.job import group, job_store, slow_wait, world
+from zero_ext.comm.legacy import Channel, channel, nodes_of_ranks
+from zero_ext.comm.slow_ranks import named_ranks, set_slow_rank_warning
+
+__all__ = [
+    "Channel",
+    "CommError",
+    "Group",
+    "PendingMax",
+    "accelerator_device",
+    "channel",
+    "group",
+    "group_timeout",
+    "job_store",
+    "job_timeout",
+    "named_ranks",
+    "nodes_of_ranks",
+    "set_job_timeout",
+    "set_slow_rank_warning",
+    "slow_wait",
+    "wait_for_transfer",
+    "world",
+]

@@ -1,0 +1,46 @@
+"""The device and the time-outs of the job's own process groups."""
+
+import weakref
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
+
+
+def accelerator_device() -> torch.device:
+    return torch.device(get_accelerator().current_device_name())
+
+
+def group_timeout(process_group: Any) -> timedelta:
+    options = getattr(process_group._get_backend(accelerator_device()), "options", None)
+    return getattr(options, "_timeout", dist.default_pg_timeout)
+
+
+def job_timeout() -> timedelta:
+    """The time-out of the default group. Torch gives a new group its own default in place of this."""
+    world: Any = dist.group.WORLD
+    if (timeout := _timeouts.get(world)) is None:  # every wait asks
+        timeout = _timeouts[world] = group_timeout(world)
+    return timeout
+
+
+def set_job_timeout(seconds: float) -> None:
+    """Give the side channel, and every process group that now exists, this time-out."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        group.set_timeout(timedelta(seconds=seconds))
+    _timeouts.clear()
+
+
+def wait_for_transfer(work: Any, on_host: bool) -> None:
+    """Gloo's sends and receives keep the time-out that their group was made with, unless each wait is given one.
+
+    NCCL's follow their group's, and to give them one would make the host wait for the device.
+    """
+    if on_host:
+        work.wait(job_timeout())
+    else:
+        work.wait()

@@ -1,0 +1,170 @@
+"""Says which rank a long wait is for, and at which line of the user's code.
+
+A rank often waits for a neighbour that is itself waiting. So a thread on each rank writes to the job's store what any
+long wait is for, and a rank that is about to warn follows those entries to the ranks that are not waiting.
+"""
+
+import contextlib
+import json
+import os
+import sys
+import sysconfig
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+from zero_ext.comm.rounds import members_in
+from zero_ext.errors import ZeroExtWarning
+
+_LIBRARIES = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
+    *(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "deepspeed")),
+    "<frozen",
+)
+_LOOKS_PER_WARNING = 8
+
+_warn_after: float | None = 60.0
+_watchdogs: list["Watchdog"] = []
+
+
+def set_slow_rank_warning(seconds: float | None) -> None:
+    global _warn_after
+    _warn_after = seconds
+    for watchdog in _watchdogs:
+        watchdog.alarm.set()
+
+
+class Wait:
+    """A ``with`` block in which this rank waits for ``ranks``, which may change as it goes."""
+
+    __slots__ = ("_waits", "blamed", "due", "ranks", "started", "thread", "what")
+
+    def __init__(self, waits: list["Wait"], what: str, ranks: Sequence[int]) -> None:
+        self._waits, self.what, self.ranks = waits, what, ranks
+        self.blamed: list[int] | None = None
+        self.due = 1
+
+    def __enter__(self) -> "Wait":
+        self.started, self.thread = time.monotonic(), threading.get_ident()
+        self._waits.append(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._waits.remove(self)
+
+
+class Watchdog:
+    def __init__(self, rank: int, store: Any) -> None:
+        self.waits: list[Wait] = []  # innermost last
+        self.alarm = threading.Event()
+        self._rank, self._shared_store, self._own_store = rank, store, None
+        self._published = ""
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="zero_ext watchdog", daemon=True)
+        self._thread.start()
+        _watchdogs.append(self)
+
+    def close(self) -> None:
+        self._closed = True
+        self.alarm.set()
+        _watchdogs.remove(self)
+        if self._thread is not threading.current_thread():
+            self._thread.join(5)
+
+    def _run(self) -> None:
+        while not self._closed:
+            self.alarm.wait(_warn_after and _warn_after / _LOOKS_PER_WARNING)
+            self.alarm.clear()
+            if (limit := _warn_after) and not self._closed:
+                self._look(limit)
+
+    def _look(self, limit: float) -> None:
+        wait = next(iter(self.waits[-1:]), None)
+        waited = time.monotonic() - wait.started if wait else 0
+        with contextlib.suppress(RuntimeError):  # the store may have died with its rank
+            self._publish(wait if waited >= limit / _LOOKS_PER_WARNING else None)
+        if wait is not None and waited >= wait.due * limit:
+            wait.due += 1
+            self._warn(wait, waited)
+
+    def _store(self) -> Any:
+        """The waiting thread may have locked the shared connection."""
+        if self._own_store is None:
+            self._own_store = self._shared_store.clone()
+        return self._own_store
+
+    def _publish(self, wait: Wait | None) -> None:
+        entry = ""
+        if wait is not None:
+            file, line = user_line(wait.thread)
+            entry = json.dumps([hex(sum(1 << rank for rank in set(wait.ranks))), f"{wait.what} at {file}:{line}"])
+        if entry != self._published:
+            self._store().set(f"waiting/{self._rank}", entry)
+            self._published = entry
+
+    def _warn(self, wait: Wait, waited: float) -> None:
+        file, line = user_line(wait.thread)
+        missing, waiting = [rank for rank in wait.ranks if rank != self._rank], {}
+        with contextlib.suppress(RuntimeError):
+            missing, waiting = self._trace(missing)
+        if missing == wait.blamed or wait not in self.waits or not (missing or waiting):
+            return
+        wait.blamed = missing
+        text = f"zero_ext: rank {self._rank} has waited {waited:.0f} s in {wait.what} at {file}:{line}"
+        if missing:
+            text += f" for {named_ranks(missing)}. Look there for slow work, or for a branch that skips this call."
+        else:
+            here = f"{wait.what} at {file}:{line}"
+            other = next((rank for rank, place in waiting.items() if place != here), min(waiting))
+            text += f", and all the ranks that it waits for are waiting too: rank {other} in {waiting[other]}."
+        try:
+            warnings.warn_explicit(f"{text} It waits on.", ZeroExtWarning, file, line)
+        except ZeroExtWarning as warning:  # under -W error
+            print(warning, file=sys.stderr, flush=True)
+
+    def _trace(self, awaited: list[int]) -> tuple[list[int], dict[int, str]]:
+        """The ranks that hold this one up and do not wait themselves, and where those in between wait."""
+        missing, waiting, seen = [], {}, {self._rank, *awaited}
+        while awaited:
+            further = 0
+            for rank, entry in zip(awaited, self._entries(awaited), strict=True):
+                if entry:
+                    mask, waiting[rank] = json.loads(entry)
+                    further |= int(mask, 16)
+                else:
+                    missing.append(rank)
+            awaited = [rank for rank in members_in(further) if rank not in seen]
+            seen.update(awaited)
+        return sorted(missing), waiting
+
+    def _entries(self, ranks: list[int]) -> list[bytes]:
+        """Reading an absent key would block. Halving finds a few absent ones among many in a few calls."""
+        keys = [f"waiting/{rank}" for rank in ranks]
+        if self._store().check(keys):
+            return self._store().multi_get(keys)
+        half = len(ranks) // 2
+        return self._entries(ranks[:half]) + self._entries(ranks[half:]) if half else [b""]
+
+
+def user_line(thread: int) -> tuple[str, int]:
+    """The innermost line outside the libraries. Autograd's threads have none, so the main thread is next."""
+    frames = sys._current_frames()
+    outermost = ("<unknown>", 0)
+    for frame in (frames.get(thread), frames.get(threading.main_thread().ident or 0)):
+        current: FrameType | None = frame
+        while current is not None:
+            outermost = current.f_code.co_filename, current.f_lineno
+            if not outermost[0].startswith(_LIBRARIES):
+                return outermost
+            current = current.f_back
+    return outermost
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    """For a message: "rank 3", or "rank 1, rank 2 and 40 more"."""
+    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
+    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + more
