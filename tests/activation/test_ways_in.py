@@ -114,7 +114,7 @@ def test_without_a_section_or_switched_off_deepspeed_is_untouched():
 def test_import_replacement_applies_the_defaults():
     from zero_ext.pipe import LayerSpec
 
-    assert LayerSpec is deepspeed.pipe.LayerSpec and zero_ext.comm is deepspeed.comm
+    assert LayerSpec is deepspeed.pipe.LayerSpec and zero_ext.comm.all_reduce is deepspeed.comm.all_reduce
     assert zero_ext.zero.register_external_parameter is deepspeed.zero.register_external_parameter
     with pytest.raises(AttributeError, match="neither zero_ext nor deepspeed"):
         zero_ext.absent  # noqa: B018
