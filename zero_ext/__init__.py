@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         PipelineStepError,
         SplitFetch,
         WholeBatch,
+        pipeline_stats,
     )
 
 __version__ = "0.1.0"
@@ -42,6 +43,7 @@ __all__ = [
     "install",
     "iter_gathered",
     "memory_stats",
+    "pipeline_stats",
     "release_memory",
     "uninstall",
 ]
@@ -60,6 +62,7 @@ _HOMES = {
         "PipelineStepError",
         "SplitFetch",
         "WholeBatch",
+        "pipeline_stats",
     ),
 }
 

@@ -18,7 +18,7 @@ import zero_ext
 from tests.harness import launch, on_ranks
 from tests.pipe.trial import require_exact_stock
 from zero_ext import activation, compat
-from zero_ext.pipe import base_engine
+from zero_ext.pipe import support
 
 SCRIPT = Path(__file__).with_name("train.py")
 BASE = {
@@ -206,7 +206,7 @@ def test_releases_outside_the_tested_range():
 @pytest.mark.quick
 @on_ranks(1)
 def test_a_missing_private_name_is_reported_at_start_up():
-    assert all(map(compat.has, base_engine.NEEDED))
+    assert all(map(compat.has, support.NEEDED))
     del deepspeed.DeepSpeedEngine._backward_epilogue
     module = deepspeed.PipelineModule([torch.nn.Linear(2, 2)], 1)
     with pytest.raises(zero_ext.ZeroExtError, match=r"pipeline engine needs .*_backward_epilogue"):

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import zero_ext
+from tests.comm.test_groups import without_direct_connections
 from tests.harness import on_ranks
 from tests.pipe.trial import ALL_SCHEDULES, WIDTH, Around, Block, Trial, language_layers, token_loss
-from zero_ext import comm
 from zero_ext.pipe.runtime import boundary, wire
 
 Pair = collections.namedtuple("Pair", "hidden extra")
@@ -46,8 +46,8 @@ values = st.recursive(
 
 def round_trip(value):
     description, parts = boundary.take_apart(value, "Stage 0")
-    parcel = wire.pack(wire.Bundle(description, parts, [False] * len(parts)), CPU, None, "Stage 0")
-    bundle = wire.unpack(wire.Parcel(parcel.header, [buffer.clone() for buffer in parcel.buffers]), CPU, None)
+    packed = wire.pack(wire.StageIO(description, parts, [False] * len(parts)), CPU, None, "Stage 0")
+    bundle = wire.unpack(wire.Parcel(packed.header, [buffer.clone() for buffer in packed.buffers]), CPU, None)
     return boundary.put_together(bundle.description, bundle.tensors)
 
 
@@ -140,10 +140,8 @@ def test_random_structures_and_shapes(schedule):
 @pytest.mark.any_device
 @pytest.mark.parametrize("overlap", [False, True])
 @on_ranks(2)
-def test_the_side_channel_on_the_jobs_own_backend(overlap):
-    """A mock of a cluster on which gloo cannot connect: the channel says that it is not on the host."""
-    comm._channels[dist.group.WORLD] = {"pipeline": comm.Channel(dist.new_group(), comm.accelerator_device())}
-    comm.Channel.on_host = False
+def test_the_side_channel_through_the_store(overlap):
+    without_direct_connections()
     trial = Trial("zbv", overlap=overlap)
     for lengths in ([4], [4], [3, 6]):
         trial.step(trial.data(lengths=lengths))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import random
+import time
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import zero_ext
 from tests.harness import RankFailure, allocations, on_ranks, run_ranks
 from tests.pipe.test_data import as_callable
 from tests.pipe.trial import ALL_SCHEDULES, Trial, adam, token_loss
-from zero_ext.pipe.runtime import failure, transport
+from zero_ext.pipe.runtime import last_resort, transport
 
 
 class Planted(Exception):
@@ -85,8 +86,10 @@ def test_random_failure_points(schedule):
         ("zbv", 1, "fp32", ["forward", "backward"]),
         ("zb1p", 0, "bf16", ["forward", "backward"]),
         ("interleaved", 1, "fp16", ["forward", "backward"]),
-        ("1f1b", 2, "fp32", ["fetch", "forward", "loss"]),
-        ("interleaved", 3, "fp32", ["fetch"]),
+        ("1f1b", 2, "fp32", ["forward", "loss", "backward"]),
+        ("zb1p", 2, "fp32", ["fetch", "backward"]),
+        ("zbv", 3, "fp32", ["forward", "backward"]),
+        ("interleaved", 3, "fp32", ["fetch", "forward", "backward"]),
     ],
 )
 @on_ranks(4)
@@ -184,29 +187,37 @@ def test_a_loss_that_cannot_be_trained_on():
             trial.engine.train_batch(iter(trial.data()[0]))
 
 
-def swallow_a_failure_inside_zero3():
-    failure.GRACE_SECONDS = 0.5
-    trial = Trial(ranks=2, zero=3)
-    with fault(trial, "forward", 1, 1, here=trial.replica == 0), contextlib.suppress(Exception):
-        trial.engine.train_batch(iter(trial.data()[trial.replica]))
+def save_slowly(path):
+    time.sleep(2)
+    path.write_text("saved")
+
+
+def swallow_a_failure_in_the_optimizer(path):
+    last_resort.GRACE_SECONDS = 0.5
+    trial = Trial()
+    trial.engine.optimizer.register_step_pre_hook(failing(dist.get_rank()))
+    with contextlib.suppress(Planted):
+        trial.engine.train_batch(iter(trial.data()[0]))
     with pytest.raises(zero_ext.ZeroExtError, match="cannot run after"):
-        trial.engine.train_batch(iter(trial.data()[trial.replica]))
+        trial.engine.train_batch(iter(trial.data()[0]))
+    save_slowly(path)
     dist.barrier()
 
 
-def test_a_failure_inside_zeros_collectives_ends_the_job_even_if_it_is_caught(capsys):
+def test_a_failure_that_others_cannot_hear_of_ends_the_job_after_an_emergency_save(capsys, tmp_path):
     with pytest.raises(RankFailure, match="rank 0: its process died"):
-        run_ranks(4, swallow_a_failure_inside_zero3)
+        run_ranks(2, swallow_a_failure_in_the_optimizer, tmp_path / "state")
     assert "Planted: planted" in capsys.readouterr().out
+    assert (tmp_path / "state").read_text() == "saved"
 
 
 @on_ranks(2)
 def test_an_error_that_every_rank_meets_in_the_optimizer_leaves_the_processes_alive():
-    failure.GRACE_SECONDS = 1
-    trial, timers = Trial(), []
-    failure.threading.Timer = lambda *args, stock=failure.threading.Timer: timers.append(stock(*args)) or timers[-1]
+    last_resort.GRACE_SECONDS = 1
+    trial, watchdogs, stock = Trial(), [], last_resort.end_job_unless_all_stop
+    last_resort.end_job_unless_all_stop = lambda *arguments: watchdogs.append(stock(*arguments))
     trial.engine.optimizer.register_step_pre_hook(failing(0))
     with pytest.raises(Planted):
         trial.engine.train_batch(iter(trial.data()[0]))
-    timers[0].join()
+    watchdogs[0].join()
     dist.barrier()

@@ -12,6 +12,7 @@ from zero_ext import ConfigError
 from zero_ext.pipe.plan.early_receives import with_early_receives
 from zero_ext.pipe.plan.lowering import Exchange, Expect, PlanError, in_flight, lower, needed_by
 from zero_ext.pipe.plan.overlap import tuned
+from zero_ext.pipe.plan.program import OVERLAP_LATENCY, PlanOptions, proven_program
 from zero_ext.pipe.plan.schedules import (
     EVALUATION,
     SCHEDULES,
@@ -20,11 +21,13 @@ from zero_ext.pipe.plan.schedules import (
     F,
     Placement,
     W,
+    all_actions,
     check_fit,
     placement_for,
     unsplit,
 )
-from zero_ext.pipe.plan.simulator import OVERLAP_LATENCY, all_actions, prove, proven_program, simulate
+from zero_ext.pipe.plan.simulator import simulate
+from zero_ext.pipe.plan.verifier import prove
 
 
 def proven(name, placement, count, whole=False):
@@ -67,7 +70,9 @@ def test_an_early_receive_passes_no_transfer_and_forces_no_wait(name):
     moved = 0
     for ranks, rank in itertools.combinations(range(4, -1, -1), 2):
         placement, used, last_from, expected = placement_for(name, ranks), {None}, {}, None
-        for step, following in itertools.pairwise(proven_program(name, placement, 4 * ranks, rank, True, True)):
+        for step, following in itertools.pairwise(
+            proven_program(name, placement, 4 * ranks, rank, PlanOptions(overlap=True))
+        ):
             if isinstance(step, Action):
                 used.add(needed_by(step, placement.stages))
             elif isinstance(step, Expect):
@@ -151,7 +156,7 @@ def test_neither_bubble_nor_memory_grows_with_the_count(name):
 
 
 def test_a_large_plan_is_cached():
-    arguments = "1f1b", Placement(64), 512, 0, True, True
+    arguments = "1f1b", Placement(64), 512, 0, PlanOptions(overlap=True)
     assert proven_program(*arguments) is proven_program(*arguments)
     assert gc.isenabled()
 

@@ -79,9 +79,11 @@ def test_parameter_offload_and_no_reuse():
 
 
 @on_ranks(2)
-def test_zero3_refuses_a_split_backward_and_names_a_schedule_that_works():
-    with pytest.raises(zero_ext.ConfigError, match="schedule to 1f1b"):
-        Trial("zb1p", zero=3)
+def test_a_reduce_setting_that_cannot_apply_is_refused():
+    with pytest.raises(zero_ext.ZeroExtError, match='reduce to "step"|lacks'):
+        Trial("zb1p", zero=3, reduce="micro_batch")
+    with pytest.raises(zero_ext.ConfigError, match="needs ZeRO-2 or ZeRO-3"):
+        Trial(zero=1, reduce="micro_batch")
 
 
 @on_ranks(4)

@@ -9,7 +9,7 @@ from tests.harness import Storages
 from zero_ext import ZeroExtWarning
 from zero_ext.cli.demo.meter import ByteMeter
 from zero_ext.pipe.runtime.backward import StageGraph
-from zero_ext.pipe.runtime.wire import Bundle
+from zero_ext.pipe.runtime.wire import StageIO
 
 
 class Counted(torch.autograd.Function):
@@ -66,9 +66,9 @@ def listed(outputs):
 
 def input_pass(function, x, a, b):
     graph = StageGraph()
-    outputs = listed(function(*graph.begin(Bundle(None, [x.detach()], [True])), a, b))
+    outputs = listed(function(*graph.begin(StageIO(None, [x.detach()], [True])), a, b))
     graph.end_in_outputs(None, outputs)
-    graph.give(Bundle(None, [output.detach().cos() for output in outputs], []))
+    graph.give(StageIO(None, [output.detach().cos() for output in outputs], []))
     graph.backward_to_inputs()
     return graph
 

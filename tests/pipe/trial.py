@@ -138,6 +138,7 @@ class Trial:
         clip=0.0,
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.5),
         overlap=False,
+        reduce=None,
         config=None,
         stock=False,
         seed=0,
@@ -169,7 +170,11 @@ class Trial:
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
             "zero_optimization": {**sharding, **config.pop("zero_optimization", {})},
-            **({} if stock else {"zero_ext": {"pipeline": {"schedule": schedule, "overlap": overlap}}}),
+            **(
+                {}
+                if stock
+                else {"zero_ext": {"pipeline": {"schedule": schedule, "overlap": overlap, "reduce": reduce}}}
+            ),
             **PRECISIONS[precision],
             **config,
         }

@@ -15,7 +15,7 @@ from zero_ext.activation.rebinding import rebind
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
-from zero_ext.pipe import base_engine, builder
+from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.optim import sharding
 from zero_ext.zero3.init_context import after_first_sharding, sharding_ranks
@@ -72,8 +72,7 @@ def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, An
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings)
-    factory = functools.partial(builder.build_engine, settings.pipeline, check.verify)
-    with base_engine.engines_built_by(factory) if settings.pipeline.enabled else nullcontext():
+    with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     check.verify(range(dist.get_world_size()))

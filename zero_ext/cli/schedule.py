@@ -2,16 +2,17 @@
 
 import argparse
 import shutil
-from typing import get_args
 
 from zero_ext.cli.text import count, table
-from zero_ext.config.settings import ScheduleName
 from zero_ext.config.values import parse_name
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.plan.lowering import TICKS
+from zero_ext.pipe.plan.program import PlanOptions, proven_program
 from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, placement_for
-from zero_ext.pipe.plan.simulator import Figures, proven_program, simulate
+from zero_ext.pipe.plan.simulator import Figures, simulate
 
+# Planning takes time in proportion to the forward passes, and to the square of the ranks.
+MAX_RANKS, MAX_FORWARD_PASSES = 256, 2**18
 LEGEND = (
     "One character is one stage's forward pass. F forward, BB backward, I input backward, W weight backward, . idle.\n"
     "Lower case is a rank's second stage (and its fourth, and so on)."
@@ -27,12 +28,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        names = [parse_name(name, get_args(ScheduleName)) for name in args.names] or list(SCHEDULES)
+        names = [parse_name(name, list(SCHEDULES)) for name in args.names] or list(SCHEDULES)
     except ValueError as error:
         raise ConfigError(f"unknown schedule in {' '.join(args.names)}: {error}.") from None
     if args.stages_per_rank < 2:
         raise ConfigError("interleaving needs --stages-per-rank 2 or more.")
     micro_batches = args.micro_batches or 2 * args.ranks
+    if args.ranks > MAX_RANKS or args.ranks * args.stages_per_rank * micro_batches > MAX_FORWARD_PASSES:
+        raise ConfigError(
+            f"it simulates at most {MAX_RANKS} ranks and {MAX_FORWARD_PASSES:,} forward passes (ranks x stages "
+            "per rank x micro-batches). --ranks counts the ranks of one pipeline, without its data-parallel replicas."
+        )
     print(f"Simulated: {args.ranks} ranks, {micro_batches} micro-batches, equal stages, free transfers.\n")
 
     fitting, refusals = {}, []
@@ -42,9 +48,9 @@ def run(args: argparse.Namespace) -> int:
             fitting[name] = placement, simulate(name, placement, micro_batches)
         except ConfigError as error:
             refusals.append(str(error))
-    rows = [("schedule", "step / limit", "bubble", "peak activations", "transfers")]
+    rows = [("schedule", "step / ideal", "bubble", "peak activations", "transfers")]
     for name, (placement, figures) in fitting.items():
-        proven_program(name, placement, micro_batches, rank=0, overlap=False, split=True)
+        proven_program(name, placement, micro_batches, 0, PlanOptions())
         costs = f"{figures.over_limit:.3f}", f"{figures.bubble:.1%}", f"{figures.peak_activations:g}"
         rows.append((name, *costs, str(_transfers(placement))))
     if fitting:

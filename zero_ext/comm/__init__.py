@@ -14,22 +14,18 @@ import deepspeed.comm
 from zero_ext.comm.backend import accelerator_device, group_timeout, job_timeout, set_job_timeout, wait_for_transfer
 from zero_ext.comm.groups import CommError, Group, PendingMax
 from zero_ext.comm.job import group, job_store, slow_wait, world
-from zero_ext.comm.legacy import Channel, channel, nodes_of_ranks
 from zero_ext.comm.slow_ranks import named_ranks, set_slow_rank_warning
 
 __all__ = [
-    "Channel",
     "CommError",
     "Group",
     "PendingMax",
     "accelerator_device",
-    "channel",
     "group",
     "group_timeout",
     "job_store",
     "job_timeout",
     "named_ranks",
-    "nodes_of_ranks",
     "set_job_timeout",
     "set_slow_rank_warning",
     "slow_wait",

@@ -18,13 +18,13 @@ from zero_ext.config.values import (
     parse_seconds,
 )
 from zero_ext.errors import ConfigError
+from zero_ext.pipe.plan.schedules import SCHEDULES
 
 Flag = Annotated[bool, BeforeValidator(parse_flag)]
 Count = Annotated[int, BeforeValidator(parse_count)]
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
-ScheduleName = Literal["1f1b", "zb1p", "interleaved", "dualpipev", "zbv", "v_half"]
 ReduceMode = Literal["micro_batch", "step"]
 WritePolicy = Literal["warn", "error", "ignore"]
 CachePolicy = Literal["pressure", "interval", "off"]
@@ -66,7 +66,7 @@ class GatherSettings(Section):
 
 class PipelineSettings(Section):
     enabled: Flag = True
-    schedule: Annotated[ScheduleName, one_of(ScheduleName)] | None = None
+    schedule: Annotated[str, BeforeValidator(lambda name: parse_name(name, list(SCHEDULES)))] | None = None
     overlap: Flag = False
     stages: Count | None = None
     partition: Annotated[tuple[int, ...], BeforeValidator(parse_partition)] | None = None

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from zero_ext.pipe.data import SplitFetch, WholeBatch
     from zero_ext.pipe.engine import PipelineEngine
     from zero_ext.pipe.module import PipelineModule
+    from zero_ext.pipe.reporting import pipeline_stats
     from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "PipelineStepError",
     "SplitFetch",
     "WholeBatch",
+    "pipeline_stats",
 ]
 
 _HOMES = {
@@ -34,6 +36,7 @@ _HOMES = {
     "PipelineStepError": "runtime.failure",
     "SplitFetch": "data",
     "WholeBatch": "data",
+    "pipeline_stats": "reporting",
 }
 
 

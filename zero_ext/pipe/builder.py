@@ -1,38 +1,52 @@
 """Builds the right engine for a pipeline module, or refuses on every rank."""
 
+import functools
+from contextlib import AbstractContextManager
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 
 from zero_ext.comm import accelerator_device
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, warn
-from zero_ext.pipe import base_engine, support
+from zero_ext.patching import overridden
+from zero_ext.pipe import customisations, experts, stock, support
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.optim import frozen
 
 
-def build_engine(settings: PipelineSettings, verify: Verify, **arguments: Any) -> Any:
+def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:
+    """Within the block, ``deepspeed.initialize`` builds our engine for a pipeline module."""
+    stock_classes = deepspeed.PipelineEngine, getattr(deepspeed, "DualPipeVEngine", stock.DualPipeVEngine)
+    factory = functools.partial(_build_engine, settings, verify, stock_classes)
+    return overridden(deepspeed, PipelineEngine=factory, DualPipeVEngine=factory)
+
+
+def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tuple[Any, Any], **arguments: Any) -> Any:
     """``arguments`` are those of DeepSpeed's constructor."""
     module, config, parsed = arguments["model"], arguments["config"], arguments["config_class"]
-    verify(base_engine.meet_as_stock_would(module))
+    verify(stock.meet_as_stock_would(module))
     v_shaped = placement_of(module).v_shaped
+    in_deepspeed = stock_classes[v_shaped]
     if feature := support.left_to_stock(module, config, int(parsed.zero_optimization_stage), settings):
         warn(
             f"the pipeline runs on DeepSpeed's own executor, because zero_ext's does not handle {feature}. "
             "It takes iterators only, and has stock's memory use and results."
         )
-        return (base_engine.StockDualPipeVEngine if v_shaped else base_engine.PipelineEngine)(**arguments)
+        return in_deepspeed(**arguments)
 
-    expert_sizes, uneven = base_engine.survey_experts(module)
+    expert_sizes, uneven = experts.survey_experts(module)
     support.check_setup(module, config, parsed, support.schedule_for(module, settings), bool(expert_sizes), uneven)
+    support.reduce_mode(support.schedule_for(module, settings), int(parsed.zero_optimization_stage), settings.reduce)
     _refuse_together(module, support.check_layers(module))
     if uneven:
-        base_engine.create_expert_groups(module, expert_sizes, parsed)
+        experts.create_expert_groups(module, expert_sizes, parsed)
     frozen.fill_empty_groups(arguments)
-    return (DualPipeVEngine if v_shaped else PipelineEngine)(settings=settings, verify=verify, **arguments)
+    kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
+    return kind(settings=settings, verify=verify, **arguments)
 
 
 def _refuse_together(module: Any, problem: str | None) -> None:

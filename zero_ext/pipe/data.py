@@ -1,6 +1,7 @@
 """Where a step's micro-batches come from. Each is fetched just in time and handed over without a trace."""
 
 import contextlib
+import enum
 import functools
 import operator
 from collections import deque
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError, warn
@@ -51,66 +53,118 @@ def is_spent(iterator: Any) -> bool:
     return built_in and hasattr(iterator, "__next__") and operator.length_hint(iterator, 1) == 0
 
 
-class Feed:
-    """One step's data on one rank. ``wanted`` holds 0 on the input stage's rank and 1 on the loss stage's."""
+class Part(enum.IntEnum):
+    INPUTS = 0
+    LABELS = 1
 
-    def __init__(self, data: Any, count: int, wanted: set[int], batch_fn: Any, device: torch.device) -> None:
-        self._data, self._count, self._wanted, self._batch_fn, self._device = data, count, wanted, batch_fn, device
-        # Paired data is drawn once for both halves, by the first stage on this rank that needs either.
-        self._left = dict.fromkeys(wanted if isinstance(data, SplitFetch) else sorted(wanted)[:1], count)
-        self._drawn: deque[Any] = deque()
+
+class Feed:
+    """One step's data on one rank. ``wanted`` has the parts that this rank's stages take.
+
+    With ``is_paired`` false, a micro-batch is not a pair but goes to the first stage whole.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        num_micro_batches: int,
+        wanted: set[Part],
+        batch_fn: Any,
+        loader: "DeviceLoader",
+        is_paired: bool,
+    ) -> None:
+        self.data, self._total, self._batch_fn, self._loader = data, num_micro_batches, batch_fn, loader
+        self._wanted, self._is_paired = wanted if is_paired else wanted - {Part.LABELS}, is_paired
+        # A pair is drawn once for both parts, by the first stage on this rank that needs either.
+        drawing = sorted(self._wanted)[: None if isinstance(data, SplitFetch) else 1]
+        self._left = dict.fromkeys(drawing, num_micro_batches)
+        self._drawn: dict[Part, deque[Any]] = {part: deque() for part in drawing}
         self._ready: tuple[deque[Any], deque[Any]] = deque(), deque()
+        self._ahead: dict[Part, deque[Any]] = {part: deque() for part in drawing}  # what peek has fetched
         self.has_batch_fn = batch_fn is not None
         self.ran_out = False
 
-    def draws_for(self, half: int) -> bool:
-        return half in self._left
+    def parts_to_draw(self, is_first_stage: bool, is_last_stage: bool) -> list[Part]:
+        return [part for part in self._left if (is_first_stage, is_last_stage)[part]]
 
-    def draw(self, half: int) -> None:
-        self._left[half] -= 1
+    def peek(self, index: int = 0) -> tuple[Any, Any] | None:
+        """Before the step: a micro-batch's inputs and labels, with None for a part that this rank does not fetch.
+
+        It uses nothing up. If fetching fails, it gives None, and the step raises the error in its turn.
+        """
+        for part, ahead in self._ahead.items():
+            while len(ahead) <= index and not (ahead and isinstance(ahead[-1], BaseException)):
+                try:
+                    self._draw(part)
+                    ahead.append(_map_tensors(torch.clone, self._split_next(part)))  # a fetch may refill its buffer
+                except (Exception, KeyboardInterrupt) as error:
+                    ahead.append(error)
+        found = [ahead[min(index, len(ahead) - 1)] for ahead in self._ahead.values()]
+        if any(isinstance(parts, BaseException) for parts in found):
+            return None
+        merged = {part: value for parts in found for part, value in parts.items()}
+        return merged.get(Part.INPUTS), merged.get(Part.LABELS)
+
+    def draw(self, part: Part) -> None:
+        if not self._ahead[part]:
+            self._draw(part)
+        elif isinstance(self._ahead[part][0], BaseException):
+            raise self._ahead[part].popleft()
+
+    def _draw(self, part: Part) -> None:
+        if self._drawn[part]:
+            return
         try:
-            if not isinstance(self._data, WholeBatch):
-                self._drawn.append(self._fetch(half))
-            elif self._left[half] == self._count - 1:
-                self._drawn += _slices(self._fetch(half), self._count, self._wanted if not self._batch_fn else None)
+            if isinstance(self.data, WholeBatch):
+                self._left[part] = 0
+                wanted = self._wanted if self._is_paired and not self._batch_fn else None
+                self._drawn[part] += _slices(self._fetch(part), self._total, wanted)
+            else:
+                self._left[part] -= 1
+                self._drawn[part].append(self._fetch(part))
         except StopIteration:
             self.ran_out = True
             raise
 
-    def prepare(self, half: int) -> None:
+    def prepare(self, part: Part) -> None:
         """Turn what was drawn into inputs and labels on the device."""
-        batch = self._drawn.popleft()
-        if isinstance(self._data, SplitFetch):
-            halves = {half: batch}
-        else:
-            halves = _halves(self._batch_fn(batch) if self._batch_fn else batch, self._wanted)
-        for index, value in halves.items():
-            # A first layer may work in place, and a slice would pin its whole batch.
-            copy = index == 0 or isinstance(self._data, WholeBatch)
-            value = _map_tensors(functools.partial(_moved, self._device, copy), value)
-            self._ready[index].append(tuple(value) if type(value) is list else value)
+        for index, value in (self._ahead[part].popleft() if self._ahead[part] else self._split_next(part)).items():
+            self._ready[index].append(_map_tensors(self._loader.copy, value))
 
-    def take(self, half: int) -> Any:
-        return self._ready[half].popleft()
+    def _split_next(self, part: Part) -> dict[Part, Any]:
+        batch = self._drawn[part].popleft()
+        if self._batch_fn:
+            batch = self._batch_fn(batch)
+        in_one_piece = isinstance(self.data, SplitFetch) or not self._is_paired
+        parts = {part: batch} if in_one_piece else _parts(batch, self._wanted)
+        return {index: tuple(value) if type(value) is list else value for index, value in parts.items()}
+
+    def take(self, part: Part) -> Any:
+        return self._ready[part].popleft() if part in self._wanted else None
 
     def discard(self) -> None:
-        for queue in (self._drawn, *self._ready):
+        for queue in (*self._drawn.values(), *self._ahead.values(), *self._ready):
             queue.clear()
 
     def skip_rest(self) -> None:
         """Use up a failed step's data. The input stage reads ahead of the loss stage, and they must stay in step."""
-        for half, left in self._left.items():
-            calls = int(left == self._count) if isinstance(self._data, WholeBatch) else left
+        for part, left in self._left.items():
+            calls = min(left, 1) if isinstance(self.data, WholeBatch) else left
             for _ in range(0 if self.ran_out and len(self._left) == 1 else calls):
-                with contextlib.suppress(Exception):  # the step has failed already, and its first error is raised
-                    self._fetch(half)
+                with contextlib.suppress(Exception, KeyboardInterrupt):  # the step's first error is raised
+                    self._fetch(part)
 
-    def _fetch(self, half: int) -> Any:
-        data = self._data
+    def _fetch(self, part: Part) -> Any:
+        data = self.data
+        self._loader.finish()
         if isinstance(data, SplitFetch):
+            if not self._is_paired:
+                raise DataError(
+                    "This model takes whole micro-batches. Pass an iterator or a callable, not a SplitFetch."
+                )
             if self._batch_fn:
                 raise DataError("set_batch_fn needs a whole micro-batch. With SplitFetch, do its work in the fetches.")
-            return (data.inputs, data.labels)[half]()
+            return (data.inputs, data.labels)[part]()
         if isinstance(data, WholeBatch):
             return data.fetch()
         if hasattr(data, "__next__"):
@@ -127,24 +181,24 @@ class Feed:
         )
 
 
-def _halves(batch: Any, wanted: set[int]) -> dict[int, Any]:
+def _parts(batch: Any, wanted: set[Part]) -> dict[Part, Any]:
     if isinstance(batch, Mapping | str) or not hasattr(batch, "__getitem__") or len(batch) <= max(wanted):
         raise DataError(f"A batch must be a pair (inputs, labels), and this one is {_outline(batch)}.")
     if len(batch) > 2:
         warn(
             f"a batch has {len(batch)} items. Only the first two, inputs and labels, are used; nest the rest in those."
         )
-    return {half: batch[half] for half in wanted}
+    return {part: batch[part] for part in wanted}
 
 
 def _outline(batch: Any) -> str:
     return f"a {type(batch).__name__}" + (f" of length {len(batch)}" if hasattr(batch, "__len__") else "")
 
 
-def _slices(batch: Any, count: int, wanted: set[int] | None) -> list[Any]:
+def _slices(batch: Any, count: int, wanted: set[Part] | None) -> list[Any]:
     if wanted is not None:
-        halves = _halves(batch, wanted)
-        batch = halves.get(0), halves.get(1)
+        parts = _parts(batch, wanted)
+        batch = parts.get(Part.INPUTS), parts.get(Part.LABELS)
     return [_map_tensors(functools.partial(_slice, index, count), batch) for index in range(count)]
 
 
@@ -160,8 +214,30 @@ def _slice(index: int, count: int, tensor: torch.Tensor) -> torch.Tensor:
     return tensor[index * size : (index + 1) * size]
 
 
-def _moved(device: torch.device, copy: bool, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(device, copy=copy)
+class DeviceLoader:
+    """Always copies: a first layer may work in place, a slice would pin its batch, and a fetch may refill a buffer."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream: Any = None if device.type == "cpu" else get_accelerator().Stream()
+        self._copying = False
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream is None or not (tensor.is_cpu and get_accelerator().is_pinned(tensor)):
+            return tensor.detach().to(self._device, copy=True)
+        # On a stream of its own, the copy does not queue behind the passes that the device has yet to run.
+        computing, self._copying = get_accelerator().current_stream(), True
+        with get_accelerator().stream(self._stream):
+            copy = tensor.detach().to(self._device, non_blocking=True)
+        computing.wait_stream(self._stream)
+        copy.record_stream(computing)
+        return copy
+
+    def finish(self) -> None:
+        """Before the user's code runs again and may overwrite a source."""
+        if self._copying:
+            self._copying = False
+            self._stream.synchronize()
 
 
 def _map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

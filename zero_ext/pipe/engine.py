@@ -1,122 +1,118 @@
 """The pipeline engine. It wires a plan, the data and the executor to DeepSpeed's engine."""
 
+import dataclasses
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.activation_checkpointing import checkpointing
+from deepspeed.runtime.torch_autocast import autocast_if_enabled
 
 from zero_ext import comm
 from zero_ext.config import PipelineSettings, parse_section
-from zero_ext.errors import ZeroExtError, warn
-from zero_ext.pipe import interleaving, support
-from zero_ext.pipe.base_engine import OpenDualPipeVEngine, OpenEngine, survey_experts
-from zero_ext.pipe.data import Feed, is_spent
+from zero_ext.errors import ZeroExtError
+from zero_ext.patching import overridden
+from zero_ext.pipe import customisations, reporting, stock, support
+from zero_ext.pipe.checkpoint.methods import CheckpointMethods
+from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
+from zero_ext.pipe.experts import survey_experts
 from zero_ext.pipe.module import placement_of
+from zero_ext.pipe.optim import norm
+from zero_ext.pipe.optim.gradients import WholeGradients
+from zero_ext.pipe.optim.sharded_gradients import MicroBatchReduction, StepReduction
+from zero_ext.pipe.optim.sharded_state import ShardedState
 from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.plan.schedules import B, F, I, Pass, W
-from zero_ext.pipe.plan.simulator import proven_program
-from zero_ext.pipe.runtime import failure
-from zero_ext.pipe.runtime.executor import Executor, Wiring
-from zero_ext.pipe.runtime.recompute import checkpoint_any, checkpoint_once
-from zero_ext.pipe.runtime.results import Announcement, Notice, Tally, mean_over
-from zero_ext.pipe.runtime.transport import Transport
+from zero_ext.pipe.plan.lowering import Program
+from zero_ext.pipe.plan.program import PlanOptions, proven_program
+from zero_ext.pipe.runtime import failure, last_resort, results, saved_tensors
+from zero_ext.pipe.runtime.clock import Activity
+from zero_ext.pipe.runtime.executor import Executor, Step
+from zero_ext.pipe.runtime.failure import Failure
+from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
+from zero_ext.pipe.runtime.results import LossAccumulator, Means
+from zero_ext.pipe.runtime.stage import Stage, stages_of
+from zero_ext.pipe.runtime.step_request import StepRequest, explain_difference
+from zero_ext.pipe.runtime.wiring import Wiring, connect
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 
 _engine_numbers = itertools.count()
 
 
-class PipelineEngine(OpenEngine):
+class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     """DeepSpeed's pipeline engine on another executor. ``initialize`` builds it."""
+
+    budget: Any = None  # chooses the schedule and the recomputed layers under pipeline.memory_budget
+    data_iterator: Any
 
     def __init__(
         self, *args: Any, settings: PipelineSettings | None = None, verify: Verify | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(*args, **kwargs)
+        stock.construct(self, *args, **kwargs)
         self._settings = settings or parse_section(self.config.get("zero_ext", {})).pipeline
-        self.schedule_name = support.schedule_for(self.module, self._settings)
-        self.module.is_driven = True
-        self._placement = placement_of(self.module)
-        self._my_stages = self._placement.stages_of(self.stage_id)
-        self._splits = not self.zero_optimization_partition_weights()
-        self._step_data: Any = None
-        self._fatal_error: str | None = None
         self._number = next(_engine_numbers)
-        self._dropped_step = False
+        self._fatal_error: str | None = None
+        self._ranks_agree = False  # on the error that is being raised
+        self._customisations = customisations.Watch()
+        self.measures_gradient_norm = bool(self.monitor.enabled)  # even where no clipping needs it
+        self.module.is_driven = True
+        placement = placement_of(self.module)
+        self.stages: list[Stage] = stages_of(self.module, placement.stages_of(self.stage_id))
+        norm.count_untied_parameters(self.module)
+        sharded = self.zero_optimization_partition_gradients()
+        self._sharded = ShardedState(self, self.stages) if sharded else None
+        self._loader = DeviceLoader(self.device)
         if verify:
             verify(list(range(dist.get_world_size())))
-        self._connect()
-        if self._settings.overlap:
-            # Every replica goes by the first, since ranks that share a stage must run it in one order.
-            nodes, first = comm.nodes_of_ranks(self._side), self.grid.topology().get_axis_comm_lists("pipe")[0]
-            self._placement = self._placement.across([nodes[rank] for rank in first])
-        self._program(self.micro_batches, training=True)
+        self._has_experts = bool(survey_experts(self.module)[0])
+        self._world = comm.world("a pipeline step")
+        self._wiring = connect(self, placement, self._settings.overlap)
+        self.clock = self._wiring.clock
+        self.set_schedule(support.schedule_for(self.module, self._settings), self._settings.reduce)
+        self._customisations.check(self)
 
-    def _connect(self) -> None:
-        """Open the channels between ranks. Collective over all of them."""
-        grid, self._side = self.grid, comm.channel("pipeline")
-        ranks, group = list(grid.pp_group), grid.get_pipe_parallel_group()
-        # NCCL wants every rank of a group in the group's first operation.
-        dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-        passes = self._collective_passes()
-        mates = None
-        if passes and self.num_stages < dist.get_world_size():
-            stages = [grid.topology().get_axis_list("pipe", stage) for stage in range(self.num_stages)]
-            mates = failure.Ballot(self._side.split(stages), 1)
-        self._wiring = Wiring(
-            placement=self._placement,
-            rank=self.stage_id,
-            device=self.device,
-            transport=Transport(ranks, group, self._side, self.device, self._settings.overlap),
-            slices=grid.get_slice_parallel_group() if self.is_model_parallel else None,
-            shares_activations=self.is_pipe_partitioned,
-            shares_gradients=self.is_grad_partitioned,
-            collective_passes=passes,
-            mates=mates,
+    def set_schedule(self, name: str, reduce: str | None = None) -> None:
+        """Between steps, on every rank: change to another schedule for this placement, or to another ``reduce``."""
+        schedules.check_fit(name, self._wiring.placement, self.micro_batches)
+        self.reduce_mode = support.reduce_mode(
+            name, int(self.zero_optimization_stage()), reduce or self._settings.reduce
         )
-        self._ballot = failure.Ballot(self._side, 3)
-        loss_rank = ranks[self._placement.rank_of(self._placement.stages - 1)]
-        self._announcement = Announcement(loss_rank, ranks, group, self._side, self.device)
+        self.schedule_name = name
+        self._program(name, self.micro_batches)
 
-    def _collective_passes(self) -> frozenset[Pass]:
-        spread_experts = max(survey_experts(self.module)[0], default=1) > 1
-        if self.is_model_parallel or spread_experts or self.zero_optimization_partition_weights():
-            return frozenset((F, B, I, W))
-        return frozenset((B, I, W) if self.zero_optimization_partition_gradients() else ())
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        num_micro_batches, rest = divmod(train_batch_size, self.train_micro_batch_size_per_gpu() * self.dp_world_size)
+        if not rest:
+            schedules.check_fit(self.schedule_name, self._wiring.placement, num_micro_batches)
+        super().set_train_batch_size(train_batch_size)
 
-    def train_batch(self, data_iter: Any = None, *, data: Any = None) -> torch.Tensor:
+    def train_batch(
+        self, data_iter: Any = None, *, data: Any = None, num_micro_batches: int | None = None
+    ) -> torch.Tensor:
         """Train on one batch and return its mean loss, an fp32 scalar on every rank.
 
         The data is an iterator, a callable, a ``WholeBatch`` or a ``SplitFetch``. Only an iterator is
-        kept, for later calls that pass no data.
+        kept, for later calls that pass no data. ``num_micro_batches`` is for a step of another length
+        than ``gradient_accumulation_steps``, such as an epoch's last.
         """
         data = _one_of(data_iter, data)
-        if self.optimizer is None:
-            raise ZeroExtError("train_batch needs an optimizer. Pass one to initialize, or name one in the config.")
         if hasattr(data, "__next__"):
             self.set_dataiterator(data)
-        self._step_data = self.data_iterator if data is None else data
+        num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
         try:
-            with self._guarded(training=True):
-                return super().train_batch()
+            with self._guarded() as interrupt:
+                request = StepRequest("train_batch", num_micro_batches, f"{self.schedule_name}, {self.reduce_mode}")
+                self._agree_to_start(request, self._check_can_train)
+                self._train(self.data_iterator if data is None else data, num_micro_batches, interrupt)
         finally:
-            self._step_data = None
             if is_spent(self.data_iterator):
                 self.data_iterator = iter(())
-
-    def run_step(self) -> None:
-        tally = Tally(self.micro_batches)
-        notice = self._run(self._step_data, tally, self.micro_batches, training=True, loss_fn=self.module.loss_fn)
-        self.take_step()
-        own = tally.value, tally.additional
-        results = [own, mean_over(self.grid.get_data_parallel_group(), own, self.device)] if notice.layout else []
-        (self.dp_group_loss, _), (self.agg_train_loss, additional) = self._announcement.share(results, 2, notice)
-        self.agg_additional_losses = OrderedDict(additional) if additional else None
+        return self.agg_train_loss
 
     def eval_batch(
         self,
@@ -134,99 +130,228 @@ class PipelineEngine(OpenEngine):
         ``return_logits=True`` adds all micro-batches' outputs, joined along dimension 0 where their
         shapes allow, and ``"list"`` keeps them apart. Ranks other than the loss stage's get None.
         """
-        count = self.micro_batches if num_micro_batches is None else num_micro_batches
-        if not isinstance(count, int) or count < 1:
-            raise ValueError(f"num_micro_batches must be a whole number, 1 or more, and is {count!r}.")
+        num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
         if reduce_output is not None and str(reduce_output).lower() != "avg":
             raise ValueError(f"reduce_output must be 'avg' or None, and is {reduce_output!r}.")
-        data, tally = _one_of(data_iter, data), Tally(count, reduce_output is not None, return_logits)
-        shared = compute_loss and (bcast_loss or self.monitor.enabled)
+        data, average = _one_of(data_iter, data), reduce_output is not None
+        shared = bool(compute_loss and (bcast_loss or self.monitor.enabled))
         self.module.eval()
-        with self._guarded(training=False), torch.no_grad():
-            loss_fn = self.module.loss_fn if compute_loss else None
-            notice = self._run(data, tally, count, training=False, loss_fn=loss_fn, shared=shared)
-            result = tally.value
-            if reduce_output is not None:
-                result = mean_over(self.grid.get_data_parallel_group(), result, self.device)
+        with self._guarded() as interrupt, torch.no_grad():
+            self._agree_to_start(StepRequest("eval_batch", num_micro_batches, None, "avg" if average else None, shared))
+            losses = LossAccumulator(
+                num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
+            )
+            step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), losses, interrupt)
+            means, logits = self._run(self._wiring, step, sends=shared, averages=average)
+            result = means and (self._mean_over_replicas(means) if average else means).loss()
             if shared:
-                result = self._announcement.share([(result, None)], 1, notice)[0][0]
-        self.end_evaluation(result if compute_loss else None)
-        return (result, tally.logits) if return_logits else result
+                result = self._wiring.share(result)
+        checkpointing.reset()
+        reporting.after_evaluation(self, result if compute_loss else None)
+        return (result, logits) if return_logits else result
 
-    def set_train_batch_size(self, train_batch_size: int) -> None:
-        count, rest = divmod(train_batch_size, self.train_micro_batch_size_per_gpu() * self.dp_world_size)
-        if not rest:
-            schedules.check_fit(self.schedule_name, self._placement, count)
-        super().set_train_batch_size(train_batch_size)
+    def rehearse(self, stages: Sequence[Stage], inputs: Any, labels: Any) -> None:
+        """Collective. Run one micro-batch forward through ``stages`` with autograd on, to measure them."""
+        paired = not getattr(self.module, "takes_whole_batch", False)
+        feed = self._feed(lambda: (inputs, labels) if paired else inputs, 1, None)
+        wiring = dataclasses.replace(self._wiring, stages={stage.index: stage for stage in stages})
+        with torch.enable_grad():
+            self._run(wiring, self._step(False, feed, LossAccumulator(1), DeferredInterrupt()), False, False)
 
-    def _program(self, count: int, training: bool) -> Any:
-        name = self.schedule_name if training else schedules.EVALUATION
-        return proven_program(name, self._placement, count, self.stage_id, self._settings.overlap, self._splits)
+    def clip_fp32_gradients(self) -> None:
+        (customisations.clipping() or norm.clip_unwrapped)(self)
 
-    def _run(self, data: Any, tally: Tally, count: int, training: bool, loss_fn: Any, shared: bool = True) -> Notice:
-        """Run the micro-batches and agree on the outcome."""
-        holds = {half for half, stage in enumerate((0, self._placement.stages - 1)) if stage in self._my_stages}
-        feed = Feed(data, count, holds, self.batch_fn, self.device)
-        executor = Executor(self, self._wiring, feed, tally, training, loss_fn)
-        with self.stage_scope():
-            executor.run(self._program(count, training))
-        layout = None
-        if 1 in holds and not executor.dropped:
+    def destroy(self) -> None:
+        """Also breaks the engine's references to itself, so that ``del`` frees it without the collector."""
+        super().destroy()
+        stock.break_cycles(self)
+        if (sharded := vars(self).get("_sharded")) is not None:
+            sharded.close()
+
+    def _check_can_train(self) -> None:
+        if self.optimizer is None:
+            raise ZeroExtError("train_batch needs an optimizer. Pass one to initialize, or name one in the config.")
+        if not torch.is_grad_enabled():
+            raise RuntimeError("train_batch() requires gradients enabled. Use eval_batch() instead.")
+        self._customisations.check(self)
+
+    def _train(self, data: Any, num_micro_batches: int, interrupt: DeferredInterrupt) -> None:
+        self.module.train()
+        self.timers("train_batch").start()
+        feed = self._feed(data, num_micro_batches, self.batch_fn)
+        if self.budget is not None:
             try:
-                tally.close()
-                layout = Announcement.layout_of((tally.value, tally.additional)) if shared else None
-            except Exception as error:
-                executor.fail(error)
-        votes = self._announcement.votes_for(layout, tally.value)
-        urgency, room, bits = self._ballot.highest(failure.urgency(executor.failure), *votes)
-        if not urgency:
-            return Notice(layout, room, bits)
-        feed.skip_rest()
-        if feed.ran_out and data is self.data_iterator:
-            self.data_iterator = iter(())
-        errors = [failure.error_for_this_rank(urgency, executor.failure, self._side)]
+                self.budget.before_step(self, feed, num_micro_batches)
+            except ZeroExtError as error:
+                self._ranks_agree = not isinstance(error, comm.CommError)
+                raise
+        losses = LossAccumulator(
+            num_micro_batches,
+            additional_losses=self.module.get_additional_losses,
+            typical_count=self._typical_count if stock.computes_in_fp16(self) else None,
+        )
+        step = self._step(True, feed, losses, interrupt)
+        means, _ = self._run(self._wiring, step, sends=True, averages=True)
+
+        self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
+        factor = self._publish_loss(means, losses.scale)
+        factor = step.gradients.finish(factor)
+        self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
+        self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
+        with norm.whole_model_norm(self, factor):
+            customisations.optimizer_step(self)
+        self.timers("train_batch").stop()
+
+        self.clock.begin(Activity.WAIT, self.stages[0].index, None)
+        late = Failure.noted(KeyboardInterrupt(), self.clock) if interrupt.is_pending else None
+        (urgency,) = self._world.max(failure.urgency(late))
+        self.clock.end_step(keep=True)
+        reporting.after_training(self)
+        if urgency:
+            self._raise_together([failure.error_for_this_rank(urgency, late, self._world, stepped=True)])
+
+    def _publish_loss(self, own: Means | None, scale: float) -> float:
+        """Give every rank the step's loss. Returns the factor that a ``LossSum``'s gradients still lack."""
+        summary = None
+        if own is not None:
+            means = self._mean_over_replicas(own)
+            factor = 1.0 if means.count is None else 1 / (scale * (means.count.item() or 1))
+            summary = own.loss() if self.is_data_parallel else None, means.loss(), means.additional, factor
+        own_loss, loss, additional, factor = self._wiring.share(summary)
+        self.agg_train_loss = loss.to(self.device)
+        self.dp_group_loss = self.agg_train_loss.clone() if own_loss is None else own_loss.to(self.device)
+        self.agg_additional_losses = OrderedDict(additional) if additional else None
+        return factor
+
+    def _mean_over_replicas(self, means: Means) -> Means:
+        return results.mean_over(self.grid.get_data_parallel_group(), means, self.device)
+
+    def _typical_count(self, count: float) -> float:
+        """Of the largest first micro-batch on any replica. One without targets gives way to the batch size."""
+        return self._wiring.stage_peers.max(int(count))[0] or self.micro_batch_size * 1024
+
+    def _program(self, name: str, num_micro_batches: int) -> Program:
+        gathers = self.zero_optimization_partition_weights()
+        once = self._sharded is not None and self.reduce_mode == "step"
+        options = PlanOptions(self._settings.overlap, split_backward=once or not gathers, gather_once=once)
+        return proven_program(name, self._wiring.placement, num_micro_batches, self.stage_id, options)
+
+    def _feed(self, data: Any, num_micro_batches: int, batch_fn: Any) -> Feed:
+        ends = {Part.INPUTS: 0, Part.LABELS: self._wiring.placement.stages - 1}
+        wanted = {part for part, stage in ends.items() if stage in self._wiring.stages}
+        paired = not getattr(self.module, "takes_whole_batch", False)
+        return Feed(data, num_micro_batches, wanted, batch_fn, self._loader, paired)
+
+    def _step(self, training: bool, feed: Feed, losses: LossAccumulator, interrupt: DeferredInterrupt) -> Step:
+        gradients = WholeGradients(self)
+        if self._sharded is not None:
+            kind = StepReduction if self.reduce_mode == "step" else MicroBatchReduction
+            gradients = kind(self, self._sharded, training)
+        return Step(training, feed, losses, gradients, interrupt, functools.partial(self._call_stage, training))
+
+    def _call_stage(self, training: bool, stage: Stage, forward: Callable[[Any], Any], inputs: Any) -> Any:
+        """Through the module, for its hooks, but not through ``DeepSpeedEngine.forward``, which scales gradients."""
+        if training and self.budget is not None:
+            self.budget.before_forward(stage, inputs)
+        casts = self.torch_autocast_enabled() or torch.is_autocast_enabled()
+        with overridden(self.module, forward=forward), autocast_if_enabled(self) if casts else nullcontext():
+            return self.module(inputs)
+
+    def _run(self, wiring: Wiring, step: Step, sends: bool, averages: bool) -> tuple[Means | None, Any]:
+        """Run the micro-batches and agree on the outcome. The loss stage's rank gets the means and the logits."""
+        executor = Executor(wiring, step)
+        name = self.schedule_name if step.training else schedules.EVALUATION
+        with saved_tensors.unpacked_once():
+            executor.run(self._program(name, step.losses.num_micro_batches))
+        self._loader.finish()
+        means, logits, digest = None, None, None
+        try:
+            if not executor.dropped:
+                if step.training:
+                    step.gradients.check()
+                if wiring.placement.stages - 1 in wiring.stages:
+                    means, logits = step.losses.close()
+                    digest = means.layout_digest() if sends else None
+                if step.interrupt.is_pending:
+                    raise KeyboardInterrupt
+        except (Exception, KeyboardInterrupt) as error:
+            executor.fail(error)
+        self.clock.begin(Activity.WAIT, self.stages[0].index, None)
+        extremes = (digest, -digest) if averages and digest is not None else (-(2**32), -(2**32))
+        urgency, highest, lowest = self._world.max(failure.urgency(executor.failure), *extremes)
+        if not urgency and highest + lowest <= 0:
+            return means, logits
+
+        del means, logits
+        errors = [
+            failure.error_for_this_rank(urgency, executor.failure, self._world) if urgency else ZeroExtError(_UNLIKE)
+        ]
         executor.failure = None
-        self.forget_step(training)
-        self._dropped_step = True
-        raise errors.pop()  # a name for it in this frame would make a cycle through its traceback
+        step.feed.skip_rest()
+        if step.feed.ran_out and step.feed.data is self.data_iterator:
+            self.data_iterator = iter(())
+        if step.training:
+            step.gradients.drop()
+        self._raise_together(errors)
+
+    def _agree_to_start(self, request: StepRequest, check: Callable[[], None] = lambda: None) -> None:
+        mine = None
+        try:
+            if type(request.num_micro_batches) is not int or request.num_micro_batches < 1:
+                raise ValueError(
+                    f"num_micro_batches must be a whole number, 1 or more, and is {request.num_micro_batches!r}."
+                )
+            check()
+        except Exception as error:
+            mine = Failure.noted(error, self.clock)
+        digest = request.digest()
+        urgency, highest, lowest = self._world.max(failure.urgency(mine), digest, -digest)
+        if urgency:
+            self._raise_together([failure.error_for_this_rank(urgency, mine, self._world)])
+        if highest + lowest:
+            independent = not (self.zero_optimization_partition_weights() or self._has_experts)
+            if difference := explain_difference(self._world, request, self.grid.data_parallel_id, independent):
+                self._raise_together([difference])
+
+    def _raise_together(self, errors: list[BaseException]) -> NoReturn:
+        self._ranks_agree = True
+        raise errors.pop()  # a name for it in a frame would make a cycle through its traceback
 
     @contextmanager
-    def _guarded(self, training: bool) -> Iterator[None]:
+    def _guarded(self) -> Iterator[DeferredInterrupt]:
         """An error that the ranks did not agree on may have left some of them inside a collective."""
         if self._fatal_error:
             raise ZeroExtError(f"This engine cannot run after the error that it met earlier: {self._fatal_error}")
-        if training and not torch.is_grad_enabled():
-            raise RuntimeError("train_batch() requires gradients enabled. Use eval_batch() instead.")
-        self._dropped_step = False
-        try:
-            yield
-        except BaseException as error:
-            if not self._dropped_step:
-                self._fatal_error = repr(error)
-                if isinstance(error, Exception):
-                    failure.end_job_unless_all_stop(error, f"zero_ext/stopped/{self._number}")
-            raise
-
-    def run_stage(self, stage: int, inputs: Any) -> Any:
-        return self.call_module(self._my_stages.index(stage), inputs, self._checkpoint_function)
-
-    def backward_pass(self, stage: int) -> AbstractContextManager[None]:
-        return self.module_backward(self._my_stages.index(stage))
-
-    def _checkpoint_function(self) -> Any:
-        checkpoint = self.module.activation_checkpoint_func
-        splits = self._splits and self.schedule_name not in ("1f1b", "interleaved")
-        if splits and interleaving.only_recomputes(checkpoint):
-            return functools.partial(checkpoint_any, checkpoint_once, False)
-        if self.zero_optimization_partition_weights() and not interleaving.is_reentrant(checkpoint):
-            warn("use_reentrant false does not work under ZeRO-3, so the layers are checkpointed reentrantly.")
-            checkpoint = interleaving.reentrant_twin(checkpoint)
-        trains = any(p.requires_grad for layer in self.module.children() for p in layer.parameters())
-        return functools.partial(checkpoint_any, checkpoint, trains and interleaving.is_reentrant(checkpoint))
+        self._ranks_agree = False
+        self.clock.start_step()
+        with DeferredInterrupt() as interrupt:
+            try:
+                yield interrupt
+            except BaseException as error:
+                stock.stop_timers(self)
+                if not self._ranks_agree:
+                    self._fatal_error = repr(error)
+                    if isinstance(error, Exception):
+                        last_resort.end_job_unless_all_stop(error, f"zero_ext/stopped/{self._number}")
+                raise
+            finally:
+                self.clock.end_step(keep=False)
 
 
-class DualPipeVEngine(PipelineEngine, OpenDualPipeVEngine):
-    """The engine for a ``DualPipeVModule``. It is also an instance of DeepSpeed's ``DualPipeVEngine``."""
+class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
+    """The engine for a V-shaped placement. It is also an instance of DeepSpeed's ``DualPipeVEngine``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The constructor's trial transfers take the last rank for the last stage. Afterwards it is rank 0.
+        with overridden(self, is_last_stage=functools.partial(stock.PipelineEngine.is_last_stage, self)):
+            self._active_phase = None
+            super().__init__(*args, **kwargs)
+
+
+_UNLIKE = (
+    "The replicas' losses cannot be averaged, since they differ in shape, in the names of the additional "
+    "losses, or in being a LossSum. No optimizer step was taken."
+)
 
 
 def _one_of(data_iter: Any, data: Any) -> Any:

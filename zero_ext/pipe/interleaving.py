@@ -2,21 +2,17 @@
 
 import bisect
 from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
 from typing import Any
 
 import deepspeed.pipe
-import torch
-from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.pipe.module import PipelineModule
 
+from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.patching import overridden
 
 
 def is_v_shaped(module: Any) -> bool:
-    return isinstance(module, getattr(deepspeed.pipe, "DualPipeVModule", ()))
+    return getattr(module, "v_shaped", isinstance(module, getattr(deepspeed.pipe, "DualPipeVModule", ())))
 
 
 def stages_per_rank(module: Any) -> int:
@@ -24,7 +20,7 @@ def stages_per_rank(module: Any) -> int:
 
 
 def show_stage(module: Any, index: int) -> None:
-    """Make the rank's ``index``-th stage the module's forward pass. Recomputation reads that late."""
+    """Make the rank's ``index``-th stage the one that DeepSpeed's own code sees."""
     if getattr(module, "active_phase", index) != index:
         module.activate_phase(index)
 
@@ -33,17 +29,39 @@ class InterleavedModule(PipelineModule):
     """Deals the stages out round the ranks. It shows one at a time, under the names that DualPipeVModule uses."""
 
     num_stages: int
-    stages_per_rank = 1
+    is_driven = False  # by an engine that runs all of the rank's stages; stock's would train the first alone
 
-    def _partition_layers(self, method: str = "uniform") -> None:
+    def __init__(self, *args: Any, stages_per_rank: int = 1, **kwargs: Any) -> None:
+        if type(stages_per_rank) is not int or stages_per_rank < 1:
+            raise ConfigError(f"stages_per_rank must be a whole number, 1 or more, and is {stages_per_rank!r}.")
+        self.stages_per_rank = stages_per_rank
+        with overridden(self, _partition_layers=self._partition_all_stages):
+            super().__init__(*args, **kwargs)
+
+    def _partition_all_stages(self, method: str = "uniform") -> None:
+        """Calls the class's ``_partition_layers``, which may be the user's, as if every stage had a rank."""
         ranks = self.num_stages
-        self.num_stages = ranks * self.stages_per_rank
-        # Older releases ask the topology for the number of stages.
-        widened = SimpleNamespace(get_dim=lambda _: self.num_stages, get_coord=self._topo.get_coord)
-        with overridden(self, _topo=widened):
-            super()._partition_layers(method)
-        if self.stages_per_rank > 1:
-            self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in range(self.stage_id, self.num_stages, ranks)]
+        self.num_stages = stages = ranks * self.stages_per_rank
+        # Older releases, and most overrides, ask the topology for the number of stages.
+        stock = self._topo.get_dim
+        with overridden(self._topo, get_dim=lambda axis: stages if axis == "pipe" else stock(axis)):
+            type(self)._partition_layers(self, method)
+        if self.stages_per_rank == 1:
+            return
+        if len(parts := list(getattr(self, "parts", ()))) != stages + 1:
+            raise ConfigError(
+                f"{type(self).__name__}._partition_layers must set self.parts to {stages + 1} boundaries, since "
+                f"{ranks} ranks with stages_per_rank={self.stages_per_rank} make {stages} stages. It gave {parts}."
+            )
+        self.phase_bounds = [tuple(parts[stage : stage + 2]) for stage in range(self.stage_id, stages, ranks)]
+
+    def forward(self, forward_input: Any) -> Any:
+        if self.stages_per_rank > 1 and not self.is_driven:
+            raise ZeroExtError(
+                "A module with several stages per rank runs only on zero_ext's pipeline engine. "
+                'Add a "zero_ext" section to the config, or call zero_ext.initialize.'
+            )
+        return super().forward(forward_input)
 
     def stage_owner(self, layer_idx: int) -> int:
         return (bisect.bisect_right(self.parts, layer_idx) - 1) % self.num_pipeline_stages()
@@ -88,44 +106,3 @@ class InterleavedModule(PipelineModule):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         for _ in self._each_stage():
             super().compile(*args, **kwargs)
-
-
-def is_reentrant(checkpoint: Any) -> bool:
-    return checkpoint is not checkpointing.non_reentrant_checkpoint
-
-
-def reentrant_twin(checkpoint: Any) -> Any:
-    """DeepSpeed's non-reentrant function recomputes in the middle of a layer's backward pass, after which
-    ZeRO-3 releases the weights that the layer is about to use."""
-    return checkpoint if is_reentrant(checkpoint) else checkpointing.checkpoint
-
-
-def only_recomputes(checkpoint: Any) -> bool:
-    """Whether this is one of DeepSpeed's two checkpoint functions, with none of the options that move activations."""
-    stock = checkpoint in (checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint)
-    return stock and not (checkpointing.PARTITION_ACTIVATIONS or checkpointing.CPU_CHECKPOINT)
-
-
-class RandomState:
-    """The generators' states at this moment, those of tensor-parallel dropout included."""
-
-    def __init__(self) -> None:
-        self.device_type: str = get_accelerator().device_name()
-        self._host = torch.get_rng_state()
-        self._device = None if self.device_type == "cpu" else get_accelerator().get_rng_state()
-        self._tracked = checkpointing.get_cuda_rng_tracker().get_states()
-
-    def _restore(self) -> None:
-        torch.set_rng_state(self._host)
-        if self._device is not None:
-            get_accelerator().set_rng_state(self._device)
-        checkpointing.get_cuda_rng_tracker().set_states(self._tracked)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        now = RandomState()
-        self._restore()
-        try:
-            yield
-        finally:
-            now._restore()

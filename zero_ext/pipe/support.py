@@ -6,7 +6,6 @@ from typing import Any
 from zero_ext import compat
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe import base_engine
 from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.optim import sharding
 from zero_ext.pipe.plan import schedules
@@ -35,6 +34,20 @@ NOT_WITH_SHARDED_STAGES = (
 )
 GROUP_SIZES = ("zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size")
 OFFLOADS = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
+_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine."
+_HOOKS = ("_exec_schedule", "_exec_reduce_grads", "_exec_optimizer_step", "_aggregate_total_loss", "_backward_prologue")
+NEEDED = (
+    *(_ENGINE + name for name in (*_HOOKS, "_backward_epilogue", "clip_fp32_gradients")),
+    "deepspeed.runtime.pipe.module:PipelineModule._precompute_checkpointable_values",
+    "deepspeed.runtime.base_optimizer:ZeROOptimizer.clear_backward_seen_flag",
+    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._model_parallel_all_reduce",
+    "deepspeed.runtime.fp16.loss_scaler:LossScaleConfig",
+)
+# Without these, ZeRO loses the gradients of parameters that the step's last backward pass does not reach.
+NEEDED_FOR_ZERO = {
+    2: ("deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._publish_unpublished_offload_grads",),
+    3: ("deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions",),
+}
 _OFF = '"pipeline": {"enabled": false}'
 
 
@@ -52,11 +65,26 @@ def schedule_for(module: Any, settings: PipelineSettings) -> str:
     return settings.schedule or schedules.schedules_for(placement_of(module))[0]
 
 
+def reduce_mode(schedule: str, zero_stage: int, asked: str | None) -> str:
+    """When gradients are reduced. Unless the user says otherwise, ZeRO-2 and ZeRO-3 keep as little whole as they can."""
+    needs_whole_stage = zero_stage == 3 and schedules.SCHEDULES[schedule].needs_split_backward
+    if asked == "micro_batch" and zero_stage < 2:
+        raise ConfigError(f"pipeline.reduce micro_batch needs ZeRO-2 or ZeRO-3. ZeRO-{zero_stage} reduces once a step.")
+    if asked == "micro_batch" and needs_whole_stage:
+        raise ConfigError(
+            f"The schedule {schedule} splits the backward pass, but with pipeline.reduce micro_batch ZeRO-3 releases a "
+            'layer\'s weights after its first part. Set zero_ext.pipeline.reduce to "step", or choose another schedule.'
+        )
+    return asked or ("step" if needs_whole_stage or zero_stage < 2 else "micro_batch")
+
+
 def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineSettings) -> str | None:
     """The setting that needs stock's executor, if any. Refuses a job that needs both executors."""
     feature = next((path for path in STOCK_ONLY if _is_on(config, path)), None)
     schedule = schedule_for(module, settings)
-    if feature and (zero_stage > 1 or schedule not in ("1f1b", "dualpipev")):
+    if feature and hasattr(module, "build_stages"):
+        raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which has no pipeline.stages. Drop one.")
+    if feature and (zero_stage > 1 or not schedules.SCHEDULES[schedule].in_stock):
         wanted = f"ZeRO-{zero_stage}" if zero_stage > 1 else f"the schedule {schedule}"
         raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which cannot run {wanted}. Drop one.")
     return feature
@@ -65,14 +93,9 @@ def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineS
 def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: bool, uneven_experts: bool) -> None:
     """``parsed`` is DeepSpeed's reading of ``config``. Every rank comes to the same verdict."""
     stage, placement = int(parsed.zero_optimization_stage), placement_of(module)
-    compat.require("pipeline engine", base_engine.NEEDED, _OFF)
-    compat.require(f"pipeline with ZeRO-{stage}", base_engine.NEEDED_FOR_ZERO.get(stage, ()), _OFF)
+    compat.require("pipeline engine", NEEDED, _OFF)
+    compat.require(f"pipeline with ZeRO-{stage}", NEEDED_FOR_ZERO.get(stage, ()), _OFF)
     schedules.check_fit(schedule, placement, parsed.gradient_accumulation_steps)
-    if stage == 3 and schedules.SCHEDULES[schedule].needs_split_backward:
-        raise ConfigError(
-            f"The schedule {schedule} splits the backward pass, but ZeRO-3 releases a layer's weights after its first "
-            f"part. Set zero_ext.pipeline.schedule to {schedules.schedules_for(placement)[0]}, or use ZeRO-2."
-        )
     if stage > 1:
         refused = [path for path in NOT_WITH_SHARDED_STAGES if _is_on(config, path)]
         refused += [path for path in GROUP_SIZES if (_setting(config, path) or 0) > 1]

@@ -86,10 +86,12 @@ def _share_overflow(engine: Any) -> None:
 
 
 @contextmanager
-def whole_model_norm(engine: Any) -> Iterator[None]:
-    """To be held around the optimizer step."""
+def whole_model_norm(engine: Any, factor: float) -> Iterator[None]:
+    """To be held around the optimizer step. ZeRO multiplies its gradients by ``factor`` first."""
     optimizer = engine.optimizer
     with ExitStack() as stack:
+        if engine.zero_optimization() and not engine.using_bf16_optimizer and (factor != 1 or engine.fp16_enabled()):
+            stack.enter_context(overridden(optimizer, step=functools.partial(_step, optimizer, optimizer.step, factor)))
         if engine.zero_optimization_partition_weights():
             # ZeRO-3 counts every parameter on model-parallel rank 0, and those that pass this test elsewhere.
             counts = functools.partial(_counts_here, engine.grid)
@@ -103,7 +105,15 @@ def whole_model_norm(engine: Any) -> Iterator[None]:
             stack.enter_context(_fp16_norm(engine))
         elif engine.torch_autocast_z0_gradscaler:
             _share_overflow(engine)
+        elif engine.measures_gradient_norm and not (engine.gradient_clipping() or engine.using_bf16_optimizer):
+            engine._global_grad_norm = _model_norm(engine)
         yield
+
+
+def _step(optimizer: Any, stock: Callable[..., Any], factor: float, *arguments: Any) -> Any:
+    """ZeRO divides by its loss scale anyway. Left alone, it would take the scale that it has just raised."""
+    with overridden(optimizer, custom_loss_scaler=True, external_loss_scale=optimizer.loss_scale / factor):
+        return stock(*arguments)
 
 
 @contextmanager

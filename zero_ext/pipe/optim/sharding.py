@@ -6,15 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
-from deepspeed.runtime.pipe.module import PipelineModule, TiedLayerSpec
-from deepspeed.runtime.zero import partition_parameters, partitioned_param_coordinator
+from deepspeed.runtime.pipe.module import PipelineModule
+from deepspeed.runtime.zero import partition_parameters
 
 from zero_ext.comm import accelerator_device
-from zero_ext.errors import ZeroExtError
-from zero_ext.patching import overridden
-from zero_ext.pipe.interleaving import show_stage, stages_per_rank
 
 _stock_methods: dict[str, Any] = {}
 
@@ -77,46 +73,7 @@ def _synchronize_tied_weights(module: Any, stock: Callable[[Any], None] | None =
 synchronize_tied_shards = _synchronize_tied_weights
 
 
-def declare_tied_uses(module: Any) -> None:
-    """A tied layer's ``forward_fn`` uses its weights outside its own forward pass, and so without ZeRO's hooks.
-
-    ZeRO notices such a use only if the weights happen to be sharded at that moment.
-    """
-    for index in range(stages_per_rank(module)):
-        show_stage(module, index)
-        for spec in module._layer_specs[module._local_start : module._local_stop]:
-            if getattr(spec, "forward_fn", None) and isinstance(spec, TiedLayerSpec):
-                for parameter in module.tied_modules[spec.key].parameters():
-                    partition_parameters.register_external_parameter(module, parameter)
-
-
 def sharded_beyond_stage(module: Any) -> bool:
     replicas = module.mpu().dp_group
     groups = {parameter.ds_process_group for parameter in module.parameters() if hasattr(parameter, "ds_id")}
     return any(dist.get_process_group_ranks(group or dist.group.WORLD) != replicas for group in groups)
-
-
-@contextmanager
-def one_trace_for_the_step(engine: Any) -> Iterator[None]:
-    """Let ZeRO-3 learn the order of a whole step, by which it prefetches and keeps weights.
-
-    Left alone it starts a new trace at every forward pass, and in a pipeline no two of those need
-    agree. It also compares its trace with that of rank 0, which runs another stage.
-    """
-    coordinator = engine.optimizer.parameter_offload.get_param_coordinator()
-    check = functools.partial(_require_same, engine.grid.get_data_parallel_group())
-    with overridden(partitioned_param_coordinator, assert_ints_same_as_other_ranks=check):
-        coordinator.reset_step()
-    with overridden(coordinator, reset_step=lambda: None):
-        yield
-
-
-def _require_same(group: Any, numbers: list[int]) -> None:
-    digest = hash(tuple(numbers)) >> 1
-    extremes = torch.tensor([digest, -digest], device=accelerator_device())
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if extremes.sum().item():
-        raise ZeroExtError(
-            f"The replicas of rank {dist.get_rank()}'s stage ran different submodules. ZeRO-3 needs the same order "
-            "on all; mark a module that branches on its data with deepspeed.utils.set_z3_leaf_modules."
-        )

@@ -14,7 +14,7 @@ def with_early_receives(plan: Lowered, stages: int) -> list[Program]:
 
 
 def _leading_in_swaps(plan: Lowered, stages: int) -> set[Transfer]:
-    """Where two ranks swap a parcel each, one may go ahead of the batch: the one that is needed first.
+    """Where two ranks swap a message each, one may go ahead of the batch: the one that is needed first.
 
     Larger batches stay whole. NCCL would run their parts one after another, all along the pipeline.
     """

@@ -51,7 +51,19 @@ class Expect(NamedTuple):
     exchange: Exchange
 
 
-Program = list[Action | Exchange | Expect]
+class Gather(NamedTuple):
+    """Makes a stage's sharded weights whole for the rest of the step. Collective over the stage's replicas."""
+
+    stage: int
+
+
+class Reduce(NamedTuple):
+    """Reduces a stage's gradients and shards its weights again. Collective over the stage's replicas."""
+
+    stage: int
+
+
+Program = list[Action | Exchange | Expect | Gather | Reduce]
 
 
 class PlanError(ZeroExtError):

@@ -1,11 +1,14 @@
 """One micro-batch's autograd graph through one stage, held without the tensors at either end."""
 
+import itertools
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from zero_ext.pipe.runtime.split import WeightPass, run_input_pass
-from zero_ext.pipe.runtime.wire import Bundle
+from zero_ext.pipe.runtime.wire import StageIO
 
 
 class _Inlet(torch.autograd.Function):
@@ -40,19 +43,37 @@ class _Outlet(torch.autograd.Function):
         return None, *gradients
 
 
+class _Mark(torch.autograd.Function):
+    """Autograd runs nodes in the reverse order of their making, so a mark runs once all later nodes have."""
+
+    @staticmethod
+    def forward(ctx: Any, token: torch.Tensor, reached: Callable[[], None]) -> torch.Tensor:
+        ctx.reached = reached
+        return torch.empty_like(token)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        ctx.reached()
+        return gradient, None
+
+
 class StageGraph:
     def __init__(self) -> None:
         self._inlet: Any = None
         self._root: torch.Tensor | None = None
+        self._marks: torch.Tensor | None = None
+        self._inputs_need_gradient: list[bool] = []
+        self._outputs_need_gradient: list[bool] = []
         self._input_gradients: list[Any] = []
         self._output_gradients: list[Any] = []
-        self._weight_pass = WeightPass()
+        self.weight_pass: WeightPass = deque()
 
-    def begin(self, received: Bundle) -> list[torch.Tensor]:
+    def begin(self, received: StageIO) -> list[torch.Tensor]:
         """The received tensors, ready for the stage's forward pass."""
         wanted = [tensor for tensor, needed in zip(received.tensors, received.needs_gradient, strict=True) if needed]
         if not wanted:
             return received.tensors
+        self._inputs_need_gradient = received.needs_gradient
         self._input_gradients = [None] * len(wanted)
         attached = _Inlet.apply(torch.empty(0, requires_grad=True), wanted, self._input_gradients)
         self._inlet = attached[0].grad_fn
@@ -61,37 +82,52 @@ class StageGraph:
             next(fresh) if needed else t for t, needed in zip(received.tensors, received.needs_gradient, strict=True)
         ]
 
-    def end_in_outputs(self, description: Any, outputs: list[torch.Tensor]) -> Bundle:
+    def mark(self, reached: Callable[[], None], device: torch.device) -> None:
+        """Have the backward pass call ``reached`` when it gets back to this point of the forward pass."""
+        token = torch.empty(0, requires_grad=True, device=device) if self._marks is None else self._marks
+        self._marks = _Mark.apply(token, reached)
+
+    def end_in_outputs(self, description: Any, outputs: list[torch.Tensor]) -> StageIO:
         needs_gradient = [output.requires_grad and torch.is_grad_enabled() for output in outputs]
+        self._outputs_need_gradient = needs_gradient
         if any(needs_gradient):
-            self._root = _Outlet.apply(self._output_gradients, *(output for output in outputs if output.requires_grad))
-        return Bundle(description, [output.detach() for output in outputs], needs_gradient)
+            wanted = [output for output in outputs if output.requires_grad]
+            self.end_in(_Outlet.apply(self._output_gradients, *wanted))
+        return StageIO(description, [output.detach() for output in outputs], needs_gradient)
 
-    def end_in_loss(self, loss: torch.Tensor) -> None:
-        self._root = loss
+    def end_in(self, root: torch.Tensor) -> None:
+        marks, self._marks = self._marks, None
+        self._root = root if marks is None else root + marks.sum().to(root.device)
 
-    def give(self, received: Bundle) -> None:
+    def give(self, received: StageIO) -> None:
         """Hand over the outputs' gradients."""
-        self._output_gradients += received.tensors
-        if all(gradient is None for gradient in received.tensors):
+        self._output_gradients += itertools.compress(received.tensors, self._outputs_need_gradient)
+        if all(gradient is None for gradient in self._output_gradients):
             self._root = None
 
-    def backward(self) -> None:
+    def backward(self, scale: float = 1.0) -> None:
         root, self._root, self._inlet = self._root, None, None
         if root is not None:
-            torch.autograd.backward(root, torch.ones_like(root))
+            torch.autograd.backward(root, torch.full_like(root, scale))
 
-    def backward_to_inputs(self) -> None:
+    def backward_to_inputs(self, scale: float = 1.0) -> None:
         """With no input to serve, all the work is left to :meth:`backward_to_weights`."""
         if self._root is not None and self._inlet is not None:
-            self._weight_pass = run_input_pass(self._root, self._inlet)
+            run_input_pass(self._root, torch.full_like(self._root, scale), self._inlet, self.weight_pass)
             self._root = self._inlet = None
 
-    def backward_to_weights(self) -> None:
-        self.backward()
-        self._weight_pass.run()
+    def backward_to_weights(self, scale: float = 1.0) -> None:
+        self.backward(scale)
+        while self.weight_pass:
+            self.weight_pass.popleft()()
 
-    def take_input_gradients(self) -> Bundle:
-        gradients = list(self._input_gradients)
+    def discard(self) -> None:
+        self._root = self._inlet = self._marks = None
+        for held in (self._input_gradients, self._output_gradients, self.weight_pass):
+            held.clear()
+
+    def take_input_gradients(self) -> StageIO:
+        """One for each tensor that was received, in the same order."""
+        found = iter(list(self._input_gradients))
         self._input_gradients.clear()
-        return Bundle(None, gradients, [])
+        return StageIO(None, [next(found) if needed else None for needed in self._inputs_need_gradient], [])

@@ -2,56 +2,46 @@
 
 The step's tensors live in this object's tables. Each is popped at its last use, and the tables end
 empty. After a failure the rank *drops* the step: it frees everything and computes nothing more, but
-takes part in each remaining transfer, which tells its neighbours to drop the step too.
+takes part in each remaining transfer, which tells its neighbours to drop the step too, and in each of
+ZeRO's gathers and reductions.
 """
 
+import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from zero_ext import holdings
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe.data import Feed
-from zero_ext.pipe.plan.lowering import Exchange, Expect, Message, Program, made_by, needed_by
-from zero_ext.pipe.plan.schedules import Action, B, F, Pass, Placement, W
+from zero_ext.pipe.data import Feed, Part
+from zero_ext.pipe.loss import LossSum
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message, Program, made_by, needed_by
+from zero_ext.pipe.plan.schedules import Action, B, F, I, W
 from zero_ext.pipe.runtime import boundary, wire
 from zero_ext.pipe.runtime.backward import StageGraph
-from zero_ext.pipe.runtime.failure import Ballot, Failure, Place, forget_frames, note_place
-from zero_ext.pipe.runtime.results import Tally
-from zero_ext.pipe.runtime.transport import Transport
+from zero_ext.pipe.runtime.clock import Activity
+from zero_ext.pipe.runtime.failure import Failure, Place, forget_frames, note_place
+from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
+from zero_ext.pipe.runtime.results import LossAccumulator
+from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.pipe.runtime.wiring import Wiring
 
-_INPUTS, _LABELS = 0, 1
-
-
-class Host(Protocol):
-    """What the executor needs of an engine."""
-
-    module: Any
-
-    def run_stage(self, stage: int, inputs: Any) -> Any: ...
-    def backward_pass(self, stage: int) -> AbstractContextManager[None]: ...
-    def scaled_loss(self, loss: torch.Tensor) -> torch.Tensor: ...
-    def timed(self, timer: str) -> AbstractContextManager[None]: ...
+_ACTIVITIES = {F: Activity.FORWARD, B: Activity.BACKWARD, I: Activity.INPUT_BACKWARD, W: Activity.WEIGHT_BACKWARD}
 
 
 @dataclass(frozen=True)
-class Wiring:
-    """What stays the same from step to step."""
+class Step:
+    """What belongs to one step."""
 
-    placement: Placement
-    rank: int
-    device: torch.device
-    transport: Transport
-    slices: Any
-    shares_activations: bool
-    shares_gradients: bool
-    # Passes of these kinds hold collectives with the other ranks of this stage, the voters in ``mates``.
-    collective_passes: frozenset[Pass]
-    mates: Ballot | None
+    training: bool
+    feed: Feed
+    losses: LossAccumulator
+    gradients: Any  # a strategy from ``optim``
+    interrupt: DeferredInterrupt
+    # Calls one of a stage's two forward methods as the module's forward pass.
+    call_stage: Callable[[Stage, Callable[[Any], Any], Any], Any]
 
 
 _running: list["Executor"] = []
@@ -59,43 +49,45 @@ holdings.register("micro-batches in flight", lambda: [line for executor in _runn
 
 
 class Executor:
-    def __init__(self, host: Host, wiring: Wiring, feed: Feed, tally: Tally, training: bool, loss_fn: Any) -> None:
-        self._host, self._wiring, self._feed, self._tally = host, wiring, feed, tally
-        self._training, self._loss_fn = training, loss_fn
-        self._last_stage = wiring.placement.stages - 1
+    def __init__(self, wiring: Wiring, step: Step) -> None:
+        self._wiring, self._step, self._clock = wiring, step, wiring.clock
+        self._stages = wiring.placement.stages
         self._graphs: dict[tuple[int, int], StageGraph] = {}
         self._mail: dict[Message, Any] = {}
-        self._place = (wiring.rank, 0, "transfer")
-        self._mates_dropped = False
+        self._peers_dropped = False
         self.dropped = False
         self.failure: Failure | None = None
 
     def run(self, program: Program) -> None:
         """Raises only for a failure that cannot be recovered from; any other is left in ``failure``."""
-        transport = self._wiring.transport
-        transport.begin(self._training, self.fail)
+        transport, gradients = self._wiring.transport, self._step.gradients
+        transport.begin(self._step.training, self.fail)
         _running.append(self)
         try:
-            for step in program:
-                if isinstance(step, Action):
-                    self._act(step)
-                else:
-                    self._exchange(step)
+            with gradients.whole_step():
+                for item in program:
+                    if isinstance(item, Action):
+                        self._act(item)
+                    elif isinstance(item, Exchange | Expect):
+                        self._exchange(item)
+                    else:
+                        gathers = isinstance(item, Gather)
+                        self._clock.begin(Activity.GATHER if gathers else Activity.REDUCTION, item.stage, None)
+                        (gradients.gather if gathers else gradients.reduce)(item.stage)
             transport.finish()
         except BaseException as error:
             holdings.before_release(error)
-            note_place(error, Place(dist.get_rank(), *self._place))
+            note_place(error, Place.of(self._clock))
             self._drop()
             raise
         finally:
             _running.remove(self)
             transport.end()
 
-    def fail(self, error: Exception) -> None:
+    def fail(self, error: BaseException) -> None:
         if self.failure is None:
             holdings.before_release(error)
-            self.failure = Failure(error, Place(dist.get_rank(), *self._place))
-            note_place(error, self.failure.place)
+            self.failure = Failure.noted(error, self._clock)
             forget_frames(error)
         self._drop()
 
@@ -104,127 +96,153 @@ class Executor:
 
     def _drop(self) -> None:
         self.dropped = True
+        for graph in self._graphs.values():
+            graph.discard()
         self._graphs.clear()
         self._mail.clear()
-        self._feed.discard()
-        self._tally.discard()
+        self._step.feed.discard()
+        self._step.losses.discard()
         self._wiring.transport.discard_arrivals()
 
-    def _exchange(self, step: Exchange | Expect) -> None:
-        batch = step.exchange if isinstance(step, Expect) else step
-        message = (batch.receives or batch.sends)[0].message
-        self._place = (message.stage, message.micro_batch, "transfer")
-        timers = ("pipe_recv_input", "pipe_recv_grad") if batch.receives else ("pipe_send_output", "pipe_send_grad")
-        with self._host.timed(timers[message.is_gradient]):
-            if isinstance(step, Expect):
-                self._wiring.transport.expect(step)
-            else:
-                self._wiring.transport.exchange(step, lambda sent: None if self.dropped else self._mail.pop(sent))
+    def _exchange(self, item: Exchange | Expect) -> None:
+        if isinstance(item, Expect):
+            self._wiring.transport.expect(item)
+        else:
+            self._wiring.transport.exchange(item, self._take_outgoing)
+
+    def _take_outgoing(self, message: Message) -> wire.PackedMessage | None:
+        return None if self.dropped else self._mail.pop(message)
 
     def _act(self, action: Action) -> None:
+        kind, index, micro_batch = action
+        wiring, step = self._wiring, self._step
         self._collect(action)
-        if action.kind is F:
-            for half, stage in ((_INPUTS, 0), (_LABELS, self._last_stage)):
-                if action.stage == stage and self._feed.draws_for(half):
-                    self._load(action, half)
-        work, activity = (self._forward, "forward pass") if action.kind is F else (self._backward, "backward pass")
-        self._attempt(action, activity, work, action, action.kind in self._wiring.collective_passes)
+        if step.interrupt.is_pending and not self.dropped:
+            self.fail(KeyboardInterrupt())
+        if kind is F:
+            for part in step.feed.parts_to_draw(index == 0, index == self._stages - 1):
+                self._load(action, part)
+            graph = StageGraph()
+            if step.training and not self.dropped:
+                self._graphs[index, micro_batch] = graph
+        else:
+            if index == self._stages - 1:
+                step.losses.settle_scale()
+            graph = self._graphs.get((index, micro_batch)) or StageGraph()
+        self._agree_with_peers()
+        self._clock.begin(_ACTIVITIES[kind], index, micro_batch)
+        work = self._forward if kind is F else self._backward
+        with step.gradients.around_pass(action, wiring.stages[index], graph):
+            self._attempt(wiring.pass_peers is not None, work, action, graph)
 
     def _collect(self, action: Action) -> None:
-        if (message := needed_by(action, self._last_stage + 1)) is None:
+        if (message := needed_by(action, self._stages)) is None:
             return
         sender = self._wiring.placement.rank_of(action.stage + (1 if message.is_gradient else -1))
         if sender != self._wiring.rank:
-            self._place = (action.stage, action.micro_batch, "transfer")
-            with self._host.timed("pipe_recv_grad" if message.is_gradient else "pipe_recv_input"):
-                self._mail[message] = self._wiring.transport.collect(message, sender)
+            self._mail[message] = self._wiring.transport.collect(message, sender)
             if self._mail[message] is None or self.dropped:
                 self._drop()
 
-    def _load(self, action: Action, half: int) -> None:
+    def _load(self, action: Action, part: Part) -> None:
+        feed = self._step.feed
+        self._clock.begin(Activity.FETCH, action.stage, action.micro_batch, "batch_input")
+        self._attempt(False, feed.draw, part)
         # Tensor-parallel models broadcast their data in the batch function.
-        broadcasts = self._wiring.slices is not None and self._feed.has_batch_fn
-        with self._host.timed("batch_input"):
-            self._attempt(action, "fetch", self._feed.draw, half, collective=False)
-            self._attempt(action, "preparation of the batch", self._feed.prepare, half, broadcasts)
+        broadcasts = self._wiring.replicated is not None and feed.has_batch_fn
+        if broadcasts:
+            self._agree_with_peers()
+        self._clock.activity = Activity.BATCH
+        self._attempt(broadcasts, feed.prepare, part)
 
-    def _attempt(
-        self, action: Action, activity: str, work: Callable[[Any], None], given: Any, collective: bool
-    ) -> None:
-        self._place = (action.stage, action.micro_batch, activity)
-        if collective and self._wiring.mates and not self._mates_dropped:
-            # A rank must not enter a collective that a mate who has dropped the step will skip.
-            self._mates_dropped = bool(self._wiring.mates.highest(self.dropped)[0])
-            if self._mates_dropped:
+    def _agree_with_peers(self) -> None:
+        """A rank must not enter a collective that a peer who has dropped the step will skip."""
+        if self._wiring.pass_peers is not None and not self._peers_dropped:
+            self._peers_dropped = bool(self._wiring.pass_peers.max(int(self.dropped))[0])
+            if self._peers_dropped:
                 self._drop()
+
+    def _attempt(self, is_collective: bool, work: Callable[..., None], *arguments: Any) -> None:
         if not self.dropped:
             try:
-                work(given)
-            except Exception as error:
-                if collective:
+                work(*arguments)
+            except (Exception, KeyboardInterrupt) as error:
+                if is_collective or self._step.gradients.is_broken:
                     raise
                 self.fail(error)
 
-    def _forward(self, action: Action) -> None:
-        _, stage, micro_batch = action
-        graph = StageGraph()
-        if self._training:
-            self._graphs[stage, micro_batch] = graph
-        outputs = self._host.run_stage(stage, self._inputs(action, graph))
-        if stage != self._last_stage:
-            self._post(action, graph.end_in_outputs(*boundary.take_apart(outputs, f"Stage {stage}")))
+    def _forward(self, action: Action, graph: StageGraph) -> None:
+        step, stage = self._step, self._wiring.stages[action.stage]
+        if action.stage != self._stages - 1:
+            outputs = step.call_stage(stage, stage.forward, self._inputs(action, graph))
+            self._post(action, graph.end_in_outputs(*boundary.take_apart(outputs, f"Stage {action.stage}")))
             return
-        self._place = (stage, micro_batch, "loss")
-        self._tally.add_logits(outputs)
-        labels = self._feed.take(_LABELS)
-        loss = self._loss_fn(outputs, labels) if self._loss_fn else outputs
-        if self._training:
-            loss = _trainable_scalar(loss)
-            graph.end_in_loss(self._host.scaled_loss(loss))
-        self._tally.add(loss, self._host.module.get_additional_losses() if self._training else None)
+        if step.losses.computes_loss:
+            labels, keep = step.feed.take(Part.LABELS), step.losses.keeps_logits
+            with_loss = functools.partial(stage.forward_with_loss, labels=labels, keep_outputs=keep)
+            loss, outputs = step.call_stage(stage, with_loss, self._inputs(action, graph))
+        else:
+            step.feed.take(Part.LABELS)
+            loss = outputs = step.call_stage(stage, stage.forward, self._inputs(action, graph))
+        self._clock.begin_loss()
+        if step.training:
+            loss = loss._replace(total=_scalar(loss.total)) if isinstance(loss, LossSum) else _scalar(loss)
+            if (trainable := _trainable(loss)) is not None:
+                graph.end_in(step.gradients.scaled(trainable, step.losses.num_micro_batches))
+        step.losses.add(loss, outputs)
 
     def _inputs(self, action: Action, graph: StageGraph) -> Any:
         if action.stage == 0:
-            return self._feed.take(_INPUTS)
+            return self._step.feed.take(Part.INPUTS)
         received = self._open(action)
         return boundary.put_together(received.description, graph.begin(received))
 
-    def _backward(self, action: Action) -> None:
-        kind, stage, micro_batch = action
-        graph = self._graphs[stage, micro_batch]
-        if kind is not W and stage != self._last_stage:
+    def _backward(self, action: Action, graph: StageGraph) -> None:
+        kind, index, micro_batch = action
+        is_last = index == self._stages - 1
+        if kind is not W and not is_last:
             graph.give(self._open(action))
-        with self._host.backward_pass(stage):
-            (graph.backward if kind is B else graph.backward_to_weights if kind is W else graph.backward_to_inputs)()
-        if kind is not W and stage != 0:
+        run = graph.backward if kind is B else graph.backward_to_weights if kind is W else graph.backward_to_inputs
+        with self._step.gradients.around_backward():
+            run(self._step.losses.scale if is_last else 1.0)
+        if kind is not W and index != 0:
             self._post(action, graph.take_input_gradients())
-        if kind in (B, W):
-            del self._graphs[stage, micro_batch]
+        if kind is not I:
+            del self._graphs[index, micro_batch]
 
-    def _open(self, action: Action) -> wire.Bundle:
-        message = needed_by(action, self._last_stage + 1)
+    def _open(self, action: Action) -> wire.StageIO:
+        message, replicated = needed_by(action, self._stages), self._wiring.replicated
         assert message is not None
         mail = self._mail.pop(message)
-        return wire.unpack(mail, self._wiring.device, self._wiring.slices) if isinstance(mail, wire.Parcel) else mail
+        if isinstance(mail, wire.PackedMessage):
+            return wire.unpack(mail, self._wiring.device, replicated and replicated.group)
+        return mail
 
-    def _post(self, action: Action, bundle: wire.Bundle) -> None:
-        wiring, message = self._wiring, made_by(action, self._last_stage + 1)
+    def _post(self, action: Action, produced: wire.StageIO) -> None:
+        wiring, message = self._wiring, made_by(action, self._stages)
         assert message is not None
         if wiring.placement.rank_of(message.stage) == wiring.rank:
-            self._mail[message] = bundle
+            self._mail[message] = produced
         else:
-            shares = wiring.shares_gradients if message.is_gradient else wiring.shares_activations
-            slices = wiring.slices if shares else None
-            self._mail[message] = wire.pack(bundle, wiring.device, slices, f"Stage {action.stage}")
+            group = wiring.replicated and wiring.replicated.group_sharing(message, produced.tensors)
+            self._mail[message] = wire.pack(produced, wiring.device, group, f"Stage {action.stage}")
 
 
-def _trainable_scalar(loss: Any) -> torch.Tensor:
+def _scalar(loss: Any) -> torch.Tensor:
     if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
         what = f"has shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"is a {type(loss).__name__}"
         raise ZeroExtError(
             f"Training needs one scalar loss, and this one {what}. Return the sum from loss_fn, "
             "and report its parts through the module's get_additional_losses()."
         )
-    if not loss.requires_grad:
-        raise ZeroExtError("The loss does not depend on any parameter that needs a gradient.")
     return loss.reshape(()) if loss.dim() else loss
+
+
+def _trainable(loss: torch.Tensor | LossSum) -> torch.Tensor | None:
+    """None for a micro-batch that has no targets, and so may have no graph."""
+    total = loss.total if isinstance(loss, LossSum) else loss
+    if total.requires_grad:
+        return total
+    if isinstance(loss, LossSum) and not loss.count:
+        return None
+    raise ZeroExtError("The loss does not depend on any parameter that needs a gradient.")

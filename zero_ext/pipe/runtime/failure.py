@@ -1,22 +1,17 @@
 """How a failure on one rank becomes an error on all of them."""
 
-import contextlib
 import json
-import os
-import sys
-import threading
-import time
 import traceback
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from zero_ext.comm import Channel
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.runtime.clock import Activity, Clock
 
-GRACE_SECONDS = 5
-_REPORT_BYTES = 4096
+_END, _ERROR, _INTERRUPT = 1, 2, 3
+_REPORT_CHARACTERS = 2000
 
 
 class PipelineStepError(ZeroExtError):
@@ -34,20 +29,30 @@ class PipelineOutOfMemoryError(PipelineStepError, torch.OutOfMemoryError):
 class Place(NamedTuple):
     rank: int
     stage: int
-    micro_batch: int
+    micro_batch: int | None
     activity: str
 
+    @classmethod
+    def of(cls, clock: Clock) -> "Place":
+        return cls(dist.get_rank(), clock.stage, clock.micro_batch, clock.activity.value)
+
     def __str__(self) -> str:
-        return f"rank {self.rank}, stage {self.stage}, micro-batch {self.micro_batch}, in the {self.activity}"
+        which = "" if self.micro_batch is None else f", micro-batch {self.micro_batch}"
+        return f"rank {self.rank}, stage {self.stage}{which}, in the {self.activity}"
 
 
 class Failure(NamedTuple):
-    error: Exception
+    error: BaseException
     place: Place
+
+    @classmethod
+    def noted(cls, error: BaseException, clock: Clock) -> "Failure":
+        note_place(error, Place.of(clock))
+        return cls(error, Place.of(clock))
 
     @property
     def is_end_of_data(self) -> bool:
-        return isinstance(self.error, StopIteration) and self.place.activity == "fetch"
+        return isinstance(self.error, StopIteration) and self.place.activity == Activity.FETCH
 
 
 def note_place(error: BaseException, place: Place) -> None:
@@ -64,75 +69,33 @@ def forget_frames(error: BaseException | None) -> None:
         error = error.__cause__ or error.__context__
 
 
-class Ballot:
-    """A maximum over a channel's ranks, in a buffer that is allocated once."""
-
-    def __init__(self, channel: Channel, size: int) -> None:
-        self._group = channel.group
-        self._votes = torch.zeros(size, dtype=torch.int64, device=channel.device)
-
-    def highest(self, *votes: int) -> list[int]:
-        self._votes.copy_(torch.tensor(votes))
-        dist.all_reduce(self._votes, dist.ReduceOp.MAX, self._group)
-        return self._votes.tolist()
-
-
 def urgency(failure: Failure | None) -> int:
-    """The highest wins: an error before the end of the data, then the lowest rank."""
-    return 0 if failure is None else dist.get_world_size() * (1 if failure.is_end_of_data else 2) - dist.get_rank()
+    """The highest wins: Ctrl-C, then an error, then the end of the data; among equals, the lowest rank."""
+    if failure is None:
+        return 0
+    cause = _INTERRUPT if isinstance(failure.error, KeyboardInterrupt) else _END if failure.is_end_of_data else _ERROR
+    return dist.get_world_size() * cause - dist.get_rank()
 
 
-def error_for_this_rank(highest: int, mine: Failure | None, channel: Channel) -> Exception:
+def error_for_this_rank(highest: int, mine: Failure | None, world: Any, stepped: bool = False) -> BaseException:
     """Collective. A rank that failed keeps its own exception; the others get one that names the first failure."""
-    source = -highest % dist.get_world_size()
+    cause, source = -(-highest // dist.get_world_size()), -highest % dist.get_world_size()
     report = b""
     if mine is not None and dist.get_rank() == source:
         summary = "".join(traceback.format_exception_only(mine.error)).partition("\nzero_ext: the pipeline")[0]
-        text = summary.strip().encode(errors="replace")[: _REPORT_BYTES // 8].decode(errors="ignore")
-        report = json.dumps([mine.place, text, isinstance(mine.error, torch.OutOfMemoryError)]).encode()
-    carrier = torch.frombuffer(bytearray(report.ljust(_REPORT_BYTES)), dtype=torch.uint8).to(channel.device)
-    dist.broadcast(carrier, source, channel.group)
-    where, text, out_of_memory = json.loads(bytes(carrier.tolist()))
+        out_of_memory = isinstance(mine.error, torch.OutOfMemoryError)
+        report = json.dumps([mine.place, summary.strip()[:_REPORT_CHARACTERS], out_of_memory]).encode()
+    where, text, out_of_memory = json.loads(world.broadcast(report, source))
     place = Place(*where)
+    outcome = "The step was completed first." if stepped else "No optimizer step was taken."
 
-    data_ran_out = highest <= dist.get_world_size()
-    if mine is not None and (data_ran_out or not mine.is_end_of_data):
+    if mine is not None and urgency(mine) > (cause - 1) * dist.get_world_size():
         return mine.error
-    if data_ran_out:
-        return StopIteration(f"The data ran out on {place}. No optimizer step was taken.")
+    if cause == _INTERRUPT:
+        return KeyboardInterrupt(f"Rank {place.rank} was interrupted. {outcome}")
+    if cause == _END:
+        return StopIteration(f"The data ran out on {place}. {outcome}")
     kind = PipelineOutOfMemoryError if out_of_memory else PipelineStepError
-    error = kind(f"The pipeline step failed on {place}: {text}\nNo optimizer step was taken.")
-    error.rank, error.stage, error.micro_batch = place[:3]
+    error = kind(f"The pipeline step failed on {place}: {text}\n{outcome}")
+    error.rank, error.stage, error.micro_batch = place.rank, place.stage, place.micro_batch or 0
     return error
-
-
-def end_job_unless_all_stop(error: BaseException, key: str) -> None:
-    """For a failure that may have left other ranks inside a collective, where no message reaches them.
-
-    The caller raises. If the other ranks do not get here too, this process exits, which makes the
-    launcher end the job even when the script catches the error.
-    """
-    rank, world = dist.get_rank(), dist.get_world_size()
-    if world == 1:
-        return
-    store: Any = dist.distributed_c10d._get_default_store()
-    report = "".join(traceback.format_exception(error))
-    print(f"zero_ext: rank {rank} cannot recover from this error:\n{report}", file=sys.stderr, flush=True)
-
-    def exit_now() -> None:
-        print(f"zero_ext: rank {rank} exits to end the job, since other ranks still wait.", file=sys.stderr, flush=True)
-        os._exit(1)
-
-    timer = threading.Timer(GRACE_SECONDS, exit_now)
-
-    def wait_for_others() -> None:
-        with contextlib.suppress(RuntimeError):  # the store may have died with its rank
-            stopped = store.add(key, 1)
-            while stopped < world:
-                time.sleep(0.1)
-                stopped = store.add(key, 0)
-            timer.cancel()
-
-    for thread in (timer, threading.Thread(target=wait_for_others)):
-        thread.daemon = True
-        thread.start()

@@ -1,34 +1,55 @@
-"""Activation checkpointing that is exact for any inputs and outputs, and under a split backward pass."""
+"""Activation checkpointing that is exact for any arguments, under split backward passes and under ZeRO."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.activation_checkpointing import checkpointing
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe.interleaving import RandomState
+from zero_ext.pipe.runtime.saved_tensors import SavedTensor
+
+_IN_PLACE = "Make that operation out of place, or leave the layer out of checkpointable_layers."
 
 
-class _Mould:
-    """A nested value with its tensors taken out."""
+def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``function``, keep only its arguments for the backward pass, and run it once more there.
 
-    def __init__(self, value: Any) -> None:
-        leaves, self._spec = pytree.tree_flatten(value)
-        self._leaves = [_Mould if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    The graph stays whole, so a weight that is used twice gets one gradient, and both parts of a split
+    backward pass share one recomputation. DeepSpeed's two functions refuse a split pass, and torch's
+    recomputes for each of its many autograd calls.
+    """
+    if not torch.is_grad_enabled():
+        return function(*args, **kwargs)
+    template, inputs = TensorTemplate.of((args, kwargs))
+    segment, versions = _Segment(function, template, inputs), [tensor._version for tensor in inputs]
+    try:
+        with saved_tensors_hooks(segment.pack, SavedTensor.unpack):
+            outputs = function(*args, **kwargs)
+    finally:
+        segment.forget_saved()
+    if versions != [tensor._version for tensor in inputs]:
+        raise ZeroExtError(f"A checkpointed layer changed its input in place, so it cannot be recomputed. {_IN_PLACE}")
+    return outputs
 
-    def filled(self, tensors: Any) -> Any:
-        supply = iter(tensors)
-        return pytree.tree_unflatten([next(supply) if leaf is _Mould else leaf for leaf in self._leaves], self._spec)
+
+def checkpoint_function(module: Any) -> Callable[..., Any]:
+    """What runs a pipeline module's checkpointed layers: its own function, unless that only recomputes."""
+    given = module.activation_checkpoint_func
+    options = checkpointing.PARTITION_ACTIVATIONS or checkpointing.CPU_CHECKPOINT or checkpointing.PROFILE_TIME
+    if given in (checkpointing.checkpoint, checkpointing.non_reentrant_checkpoint) and not options:
+        return recompute
+    trains = any(parameter.requires_grad for layer in module.children() for parameter in layer.parameters())
+    needs_anchor = trains and given is not checkpointing.non_reentrant_checkpoint
+    return lambda layers, *inputs: _with_flat_tensors(given, needs_anchor, layers, inputs)
 
 
-def _tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def checkpoint_any(checkpoint: Callable[..., Any], needs_anchor: bool, layers: Callable[..., Any], *inputs: Any) -> Any:
+def _with_flat_tensors(checkpoint: Callable[..., Any], needs_anchor: bool, layers: Any, inputs: tuple[Any, ...]) -> Any:
     """Run ``layers`` under ``checkpoint``, which sees flat tensors on both sides.
 
     A reentrant checkpoint loses the gradients of nested tensors. If no input needs a gradient, as
@@ -36,73 +57,145 @@ def checkpoint_any(checkpoint: Callable[..., Any], needs_anchor: bool, layers: C
     """
     if not torch.is_grad_enabled():
         return layers(*inputs)
-    tensors, going_in = _tensors_in(inputs), _Mould(inputs)
-    count = len(tensors)
+    going_in, tensors = TensorTemplate.of(inputs)
+    given = len(tensors)
     if needs_anchor and not any(tensor.requires_grad for tensor in tensors):
         tensors.append(torch.empty(0, requires_grad=True, device=tensors[0].device if tensors else None))
-    coming_out: list[_Mould] = []
+    coming_out: list[TensorTemplate] = []
+    originals = [(tensor.detach(), tensor._version) for tensor in tensors]
 
     def flat_layers(*flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        outputs = layers(*going_in.filled(flat))
-        coming_out[:] = [_Mould(outputs)]
-        return (*_tensors_in(outputs), *(anchor.clone() for anchor in flat[count:]))
+        if coming_out and any(tensor._version != version for tensor, version in originals):
+            raise ZeroExtError(f"The input of a checkpointed layer was changed in place. {_IN_PLACE}")
+        template, outputs = TensorTemplate.of(layers(*going_in.filled(flat)))
+        coming_out[:] = [template]
+        return (*outputs, *(anchor.clone() for anchor in flat[given:]))
 
+    if checkpointing.PARTITION_ACTIVATIONS or checkpointing.CPU_CHECKPOINT:
+        originals.clear()  # the checkpoint keeps copies, and these references would undo its saving
     outputs = checkpoint(flat_layers, *tensors)
     return coming_out[0].filled([outputs] if isinstance(outputs, torch.Tensor) else outputs)
 
 
-class Recomputed:
-    """Stands in the graph for a saved tensor, and holds it once it has been recomputed."""
+class TensorTemplate:
+    """A nested value with its tensors taken out."""
 
-    tensor: torch.Tensor | None = None
+    def __init__(self, leaves: list[Any], spec: Any) -> None:
+        self._leaves, self._spec = leaves, spec
+
+    @classmethod
+    def of(cls, value: Any) -> tuple["TensorTemplate", list[torch.Tensor]]:
+        leaves, spec = pytree.tree_flatten(value)
+        tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+        return cls([cls if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], spec), tensors
+
+    def filled(self, tensors: Any) -> Any:
+        supply = iter(tensors)
+        leaves = [next(supply) if leaf is TensorTemplate else leaf for leaf in self._leaves]
+        return pytree.tree_unflatten(leaves, self._spec)
 
 
-def checkpoint_once(layers: Callable[..., Any], *inputs: torch.Tensor) -> Any:
-    """A checkpoint that recomputes once for both parts of a split backward pass.
+class _KeepInputs(torch.autograd.Function):
+    """Saves tensors as any operation does, so that autograd notices in-place changes and offloading hooks apply."""
 
-    DeepSpeed's two functions refuse a split pass, and torch's recomputes for each of its many autograd calls.
-    """
-    segment = _Segment(layers, inputs)
-    versions = [tensor._version for tensor in inputs]
-    with saved_tensors_hooks(segment.pack, segment.unpack):
-        outputs = layers(*inputs)
-    if versions != [tensor._version for tensor in inputs]:
-        raise ZeroExtError(
-            "A checkpointed layer changed its input in place, so it cannot be recomputed. "
-            "Make that operation out of place, or leave the layer out of checkpointable_layers."
-        )
-    return outputs
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*inputs)
+        return torch.empty(0)
+
+
+class _Recomputed(Exception):
+    """Ends a recomputation early."""
 
 
 class _Segment:
-    def __init__(self, layers: Callable[..., Any], inputs: tuple[torch.Tensor, ...]) -> None:
-        self._layers = layers
-        self._inputs: list[Any] | None = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
-        self._random = RandomState()
+    def __init__(self, function: Callable[..., Any], template: TensorTemplate, inputs: list[torch.Tensor]) -> None:
+        self._function, self._template = function, template
+        self._needs_gradient = [tensor.requires_grad for tensor in inputs]
+        self._kept = _KeepInputs.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in inputs))
+        self._random = _RandomState()
         kind = self._random.device_type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-        self._stand_ins: list[weakref.ref[Recomputed]] = []
+        self._saved: list[weakref.ref[SavedTensor]] = []
+        self._shapes: list[torch.Size] = []
 
-    def pack(self, _: torch.Tensor) -> Recomputed:
-        stand_in = Recomputed()
-        self._stand_ins.append(weakref.ref(stand_in))
-        return stand_in
+    def pack(self, tensor: torch.Tensor) -> SavedTensor:
+        """The tensor stays until the layer returns, since the layer itself may call ``autograd.grad``."""
+        saved = SavedTensor(self._recompute, tensor.detach())
+        self._saved.append(weakref.ref(saved))
+        self._shapes.append(tensor.shape)
+        return saved
 
-    def unpack(self, stand_in: Recomputed) -> torch.Tensor:
-        if self._inputs is not None:
-            inputs, self._inputs = self._inputs, None
-            self._recompute(inputs)
-        assert stand_in.tensor is not None
-        return stand_in.tensor
+    def forget_saved(self) -> None:
+        for reference in self._saved:
+            if (saved := reference()) is not None:
+                saved.tensor = None
 
-    def _recompute(self, inputs: list[torch.Tensor]) -> None:
-        saved: list[torch.Tensor] = []
-        noting = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), lambda nothing: nothing)
-        with self._random.replayed(), torch.enable_grad(), torch.autocast(*self._autocast), noting:
-            self._layers(*inputs)
-        if len(saved) != len(self._stand_ins):
+    def _recompute(self, _: SavedTensor) -> None:
+        """Stops at the last tensor that the graph still needs, which often spares the layer's last product."""
+        (args, kwargs), found = self._template.filled(self._take_inputs()), []
+        needed = [reference() for reference in self._saved]
+        while needed[-1] is None:
+            needed.pop()
+
+        def note(tensor: torch.Tensor) -> int:
+            found.append((tensor.detach(), tensor._version))
+            if len(found) == len(needed):
+                raise _Recomputed
+            return len(found) - 1
+
+        noting = saved_tensors_hooks(note, lambda index: found[index][0])
+        with (
+            self._random.replayed(),
+            torch.enable_grad(),
+            torch.autocast(*self._autocast),
+            noting,
+            suppress(_Recomputed),
+        ):
+            self._function(*args, **kwargs)
+        if [tensor.shape for tensor, _ in found[: len(needed)]] != self._shapes[: len(needed)]:
             raise ZeroExtError("A checkpointed layer took another path when it was recomputed.")
-        for tensor, reference in zip(saved, self._stand_ins, strict=True):
-            if (stand_in := reference()) is not None:
-                stand_in.tensor = tensor
-        saved.clear()
+        for (tensor, version), saved in zip(found, needed, strict=False):
+            if saved is not None:
+                if tensor._version != version:
+                    raise ZeroExtError("A checkpointed layer changes in place a tensor that its backward pass needs.")
+                saved.tensor = tensor
+        found.clear()
+        needed.clear()
+
+    def _take_inputs(self) -> list[torch.Tensor]:
+        if self._kept is None:
+            raise ZeroExtError("The backward pass went through a checkpointed layer twice.")
+        kept, self._kept = self._kept, None
+        try:
+            inputs = kept.grad_fn.saved_tensors
+        except RuntimeError as error:
+            if "inplace" not in str(error):
+                raise
+            raise ZeroExtError(f"The input of a checkpointed layer was changed in place later. {_IN_PLACE}") from error
+        return [t.detach().requires_grad_(needed) for t, needed in zip(inputs, self._needs_gradient, strict=True)]
+
+
+class _RandomState:
+    """The generators' states at this moment, those of tensor-parallel dropout included."""
+
+    def __init__(self) -> None:
+        self.device_type: str = get_accelerator().device_name()
+        self._host = torch.get_rng_state()
+        self._device = None if self.device_type == "cpu" else get_accelerator().get_rng_state()
+        self._tracked = checkpointing.get_cuda_rng_tracker().get_states()
+
+    def _restore(self) -> None:
+        torch.set_rng_state(self._host)
+        if self._device is not None:
+            get_accelerator().set_rng_state(self._device)
+        checkpointing.get_cuda_rng_tracker().set_states(self._tracked)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        now = _RandomState()
+        self._restore()
+        try:
+            yield
+        finally:
+            now._restore()

@@ -1,41 +1,71 @@
 """Sums a step's losses where they arise, and gives every rank the same result."""
 
-import json
 import math
-import struct
-from collections.abc import Mapping
+import zlib
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
-from zero_ext.comm import Channel, wait_for_transfer
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.runtime import boundary, wire
 
-# One fp32 scalar is what nearly every step gives, and is the layout that ranks assume unless told otherwise.
-_USUAL_LAYOUT = wire.encode([["tuple", ["tensor", 0], None], [["float32", []]]])
-_NO_BITS = -1
+_OWNER = "The loss stage"
 
 
-class Tally:
-    """What the loss stage keeps of a step: a running mean or each micro-batch's value, and logits if asked."""
+class Means(NamedTuple):
+    """Means over micro-batches. With a ``LossSum``, ``value`` is that of the totals, and ``count`` of the counts."""
 
-    def __init__(self, count: int, average: bool = True, keep_logits: bool | str = False) -> None:
-        self._count, self._average, self._keep_logits = count, average, keep_logits
-        self._values: list[Any] = []
-        self._additional: dict[str, torch.Tensor] = {}
-        self._logits: list[Any] = []
-        self.value: Any = None
-        self.additional: dict[str, torch.Tensor] | None = None
-        self.logits: Any = None
+    value: Any
+    additional: dict[str, torch.Tensor] | None
+    count: torch.Tensor | None
 
-    def add_logits(self, logits: Any) -> None:
-        if self._keep_logits:
+    def loss(self) -> Any:
+        return self.value if self.count is None else _ratio(self.value, self.count)
+
+    def layout_digest(self) -> int:
+        """Equal on replicas whose results can be averaged. Raises for a result that cannot be sent."""
+        description, tensors = boundary.take_apart(tuple(self), _OWNER, "the loss")
+        return zlib.crc32(repr((description, [tensor.shape for tensor in tensors])).encode())
+
+
+class LossAccumulator:
+    """What the loss stage keeps of a step: running sums or each micro-batch's value, and logits if asked."""
+
+    def __init__(
+        self,
+        num_micro_batches: int,
+        *,
+        additional_losses: Callable[[], Mapping[str, Any] | None] = lambda: None,
+        typical_count: Callable[[float], float] | None = None,
+        computes_loss: bool = True,
+        average: bool = True,
+        keep_logits: bool | str = False,
+    ) -> None:
+        """``typical_count`` turns this rank's first count into one that all replicas share. It is for fp16."""
+        self.num_micro_batches, self.computes_loss = num_micro_batches, computes_loss
+        self.keeps_logits, self._joins_logits = bool(keep_logits), keep_logits != "list"
+        self._additional_losses, self._typical_count, self._average = additional_losses, typical_count, average
+        self.scale = 1.0  # of the backward passes
+        self.discard()
+
+    def add(self, value: Any, logits: Any) -> None:
+        if self.keeps_logits:
             self._logits.append(logits)
-
-    def add(self, value: Any, additional: Mapping[str, Any] | None = None) -> None:
+        if self._values and self._average and isinstance(value, LossSum) != (self._count is not None):
+            raise ZeroExtError("loss_fn returned a LossSum for some micro-batches only. Return one for all of them.")
+        if isinstance(value, LossSum):
+            total, count = _widened(value.total), _widened(value.count)
+            if total.numel() != 1 or count.numel() != 1:
+                raise ZeroExtError("A LossSum holds one total and one count. Sum each of them over the micro-batch.")
+            total, count = total.reshape(()), count.reshape(()).to(total, non_blocking=True)
+            if self._average:
+                value, self._count = total, count if self._count is None else self._count + count
+            else:
+                value = _ratio(total, count)
         value = list(value) if type(value) is tuple else value
         if not self._average:
             self._values.append(value)
@@ -43,21 +73,39 @@ class Tally:
             _map(_add_into, self._values[0], value)
         else:
             self._values.append(_map(_widened, value))
-        for name, loss in (additional or {}).items():
+        for name, loss in (self._additional_losses() or {}).items():
             self._additional[name] = _widened(loss) + self._additional.get(name, 0)
 
-    def close(self) -> None:
-        self.value = _map(self._mean, self._values[0]) if self._average else list(self._values)
-        self.additional = _map(self._mean, self._additional) or None
-        if self._keep_logits:
-            self.logits = list(self._logits) if self._keep_logits == "list" else _concatenated(self._logits)
+    def settle_scale(self) -> None:
+        """Before each backward pass of the loss stage, whether or not the step has failed.
+
+        The step's count is known only at its end, so gradients are divided by it then. Until then
+        they would overflow fp16, unless divided by about as much. A power of two changes no bit.
+        """
+        if self._typical_count is not None:
+            typical = self._typical_count(0.0 if self._count is None else self._count.item())
+            self._typical_count, self.scale = None, 2.0 ** -max(math.frexp(typical)[1] - 1, 0)
+
+    def close(self) -> tuple[Means, Any]:
+        """The step's result, and its logits."""
+        value = _map(self._mean, self._values[0]) if self._average else self._values
+        means = Means(value, _map(self._mean, self._additional) or None, self._mean(self._count))
+        logits = None if not self.keeps_logits else _concatenated(self._logits) if self._joins_logits else self._logits
         self.discard()
+        return means, logits
 
     def discard(self) -> None:
-        self._values, self._additional, self._logits = [], {}, []
+        self._values: list[Any] = []
+        self._additional: dict[str, torch.Tensor] = {}
+        self._logits: list[Any] = []
+        self._count: torch.Tensor | None = None
 
     def _mean(self, total: Any) -> Any:
-        return total if total is None else total.div_(self._count)
+        return total if total is None else total.div_(self.num_micro_batches)
+
+
+def _ratio(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    return total / torch.where(count > 0, count, 1)
 
 
 def _map(function: Any, value: Any, *others: Any) -> Any:
@@ -99,8 +147,9 @@ def _concatenated(outputs: list[Any]) -> Any:
 
 def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     """The mean of ``value`` over data-parallel replicas."""
-    tensors = [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-    if group.size() == 1 or not tensors:
+    if group.size() == 1:
+        return value
+    if not (tensors := [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]):
         return value
     flat = torch.cat([tensor.flatten().to(device) for tensor in tensors])
     dist.all_reduce(flat, group=group)
@@ -110,62 +159,23 @@ def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     )
 
 
-class Notice(NamedTuple):
-    """What the vote at the end of a step settles about its result."""
+def share(value: Any, source: int, pipeline: Any, group: Any, device: torch.device) -> Any:
+    """Carry ``value`` from the loss stage's rank to the rest of its pipeline.
 
-    layout: bytes | None  # known to the loss stage alone
-    room: int
-    bits: int
-
-
-class Announcement:
-    """Carries a step's loss and additional losses from the loss stage to the rest of its pipeline."""
-
-    def __init__(self, source: int, ranks: list[int], group: Any, side: Channel, device: torch.device) -> None:
-        self._source, self._ranks, self._group, self._side, self._device = source, ranks, group, side, device
-
-    @staticmethod
-    def layout_of(result: tuple[Any, Any]) -> bytes:
-        description, tensors = boundary.take_apart(result, "The loss stage", "the loss")
-        return wire.encode([description, [[wire.name_of(tensor.dtype), list(tensor.shape)] for tensor in tensors]])
-
-    def votes_for(self, layout: bytes | None, value: Any) -> tuple[int, int]:
-        """The room for an unusual layout, and the bits of a loss that can ride on the vote and save a message."""
-        if layout != _USUAL_LAYOUT:
-            return len(layout or b""), _NO_BITS
-        rides = value.is_cpu and self._device.type == "cpu" and len(self._ranks) == dist.get_world_size()
-        return 0, int.from_bytes(struct.pack("<f", value.item()), "little") if rides else _NO_BITS
-
-    def share(self, results: list[tuple[Any, Any]], copies: int, notice: Notice) -> list[Any]:
-        """On the loss stage, ``results`` holds ``copies`` results of the same layout. Every rank gets them."""
-        layout, room, bits = notice
-        if len(self._ranks) == 1:
-            return results
-        if bits != _NO_BITS:
-            (loss,) = struct.unpack("<f", bits.to_bytes(4, "little"))
-            return [(torch.tensor(loss, dtype=torch.float32, device=self._device), None) for _ in range(copies)]
-        description, leaves = json.loads(self._agreed(layout, room) if room else _USUAL_LAYOUT)
-        dtypes = [wire.dtype_named(name) for name, _ in leaves] * copies
-        shapes = [shape for _, shape in leaves] * copies
-        sizes = [math.prod(shape) for shape in shapes]
-        carrier = torch.float32 if all(dtype is torch.float32 for dtype in dtypes) else torch.float64
-        if dist.get_rank() == self._source:
-            tensors = [tensor for result in results for tensor in boundary.take_apart(result, "The loss stage")[1]]
-            flat = torch.cat([t.flatten().to(self._device, carrier) for t in tensors] or [torch.empty(0)])
-        else:
-            flat = torch.empty(sum(sizes), dtype=carrier, device=self._device)
-        if flat.numel():
-            dist.broadcast(flat, self._source, self._group)
-        parts = zip(flat.split(sizes) if sizes else (), shapes, dtypes, strict=True)
-        tensors = [part.view(shape).to(dtype, copy=True) for part, shape, dtype in parts]
-        return [boundary.put_together(description, tensors[copy * len(leaves) :]) for copy in range(copies)]
-
-    def _agreed(self, layout: bytes | None, room: int) -> bytes:
-        room = max(room, len(_USUAL_LAYOUT))
-        carrier = torch.frombuffer(bytearray((layout or b"").ljust(room)), dtype=torch.uint8).to(self._side.device)
-        if dist.get_rank() != self._source:
-            wait_for_transfer(dist.irecv(carrier, self._source, self._side.group), carrier.is_cpu)
-        else:
-            for peer in set(self._ranks) - {self._source}:
-                wait_for_transfer(dist.isend(carrier, peer, self._side.group), carrier.is_cpu)
-        return bytes(carrier.tolist())
+    ``pipeline`` is their side channel, and ``group`` their process group for what lies on a device.
+    """
+    if group.size() == 1:
+        return value
+    is_source, head, buffers = dist.get_rank() == source, b"", []
+    if is_source:
+        packed = wire.pack(wire.StageIO(*boundary.take_apart(value, _OWNER), []), device, None, _OWNER)
+        head, buffers = wire.head_of(packed), packed.buffers
+    sizes, header = wire.read_head(pipeline.broadcast(head, source))
+    if sizes:
+        flat = torch.cat(buffers) if is_source else torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        dist.broadcast(flat, source, group)
+        buffers = [part.clone() for part in flat.split(sizes)]
+    if is_source:
+        return value
+    description, tensors, _ = wire.unpack(wire.PackedMessage(header, buffers), device, None)
+    return boundary.put_together(description, tensors)

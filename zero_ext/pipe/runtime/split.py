@@ -7,7 +7,8 @@ Whatever cannot be put off exactly and cheaply is done in the input pass.
 """
 
 import functools
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,21 +16,16 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from zero_ext.errors import warn
-from zero_ext.pipe.runtime.recompute import Recomputed
+from zero_ext.pipe.runtime.saved_tensors import free_saved, saved_by, saved_names
 
 _NOW = object()
 # These run a backward pass of their own, or reuse their saved buffers, and refuse a partial pass.
 _INDIVISIBLE = ("Checkpoint", "CompiledFunction")
+# These recompute a layer whenever one of its saved tensors is read in a new autograd call.
+_RECOMPUTING = ("torch.utils.checkpoint", "deepspeed.runtime.activation_checkpointing.checkpointing")
 
-
-class WeightPass:
-    def __init__(self) -> None:
-        self.forks: list[tuple[Any, tuple[Any, ...], list[torch.Tensor]]] = []
-
-    def run(self) -> None:
-        self.forks.reverse()
-        while self.forks:
-            _run_fork(*self.forks.pop())
+# What is left for the weight pass, in the order in which a whole backward pass would have done it.
+WeightPass = deque[Callable[[], None]]
 
 
 def _run_fork(fork: Any, gradients: tuple[Any, ...], parameters: list[torch.Tensor]) -> None:
@@ -40,27 +36,30 @@ def _run_fork(fork: Any, gradients: tuple[Any, ...], parameters: list[torch.Tens
             torch.autograd.backward(edges, [gradients[edge.output_nr] for edge in edges], inputs=parameters)
 
 
-def run_input_pass(root: torch.Tensor, inlet: Any) -> WeightPass:
-    weight_pass = WeightPass()
+def run_input_pass(root: torch.Tensor, seed: torch.Tensor, inlet: Any, weight_pass: WeightPass) -> None:
     children, spine = _walk(root.grad_fn, inlet)
     now, deferred = _sort_parameters(children, spine)
-    if not deferred or _is_indivisible(children):
-        torch.autograd.backward(root, torch.ones_like(root))
-        return weight_pass
+    if obstacle := _obstacle(children, spine, now, deferred):
+        warn(
+            f"a stage's backward pass cannot be split because of {obstacle}, so it runs whole. "
+            "The gradients are exact, but the schedule keeps some of its bubble."
+        )
+    if obstacle or not deferred:
+        torch.autograd.backward(root, seed)
+        return
 
     def note(fork: Any, gradients: tuple[Any, ...]) -> None:
-        weight_pass.forks.append((fork, gradients, deferred[fork]))
+        weight_pass.append(functools.partial(_run_fork, fork, gradients, deferred[fork]))
 
     hooks = [fork.register_prehook(functools.partial(note, fork)) for fork in deferred]
     # The graph is retained for the forks' sake. Every other spine node is done with its tensors once it has run.
-    finished = (node for node in spine if node not in deferred and _saved_names(node.__class__))
-    hooks += [node.register_hook(functools.partial(_free_saved, node)) for node in finished]
+    finished = (node for node in spine if node not in deferred and saved_names(node.__class__))
+    hooks += [node.register_hook(functools.partial(free_saved, node)) for node in finished]
     try:
-        torch.autograd.backward(root, torch.ones_like(root), retain_graph=True, inputs=now)
+        torch.autograd.backward(root, seed, retain_graph=True, inputs=now)
     finally:
         for hook in hooks:
             hook.remove()
-    return weight_pass
 
 
 def _walk(root: Any, inlet: Any) -> tuple[dict[Any, list[Any]], set[Any]]:
@@ -105,39 +104,18 @@ def _sort_parameters(children: dict[Any, list[Any]], spine: set[Any]) -> tuple[l
 
 def _worth_deferring(fork: Any, parameters: list[torch.Tensor]) -> bool:
     """Not for norms and biases alone, nor where each run would repeat another library's recomputation."""
-    hooked = any(saved.unpack_hook and not isinstance(saved.data, Recomputed) for saved in _saved_by(fork))
-    return not hooked and any(parameter.dim() > 1 for parameter in parameters)
+    recomputes = any(getattr(saved.unpack_hook, "__module__", "") in _RECOMPUTING for saved in saved_by(fork))
+    return not recomputes and any(parameter.dim() > 1 for parameter in parameters)
 
 
-def _is_indivisible(nodes: dict[Any, list[Any]]) -> bool:
-    for node in nodes:
-        if isinstance(node, BackwardCFunction) and any(word in type(node).__name__ for word in _INDIVISIBLE):
-            warn(
-                f"a stage's backward pass holds {type(node).__name__}, which cannot be split, so it runs whole. "
-                "The gradients are exact, but the schedule keeps some of its bubble."
-            )
-            return True
-    return False
-
-
-@functools.cache
-def _saved_names(kind: Any) -> tuple[str, ...]:
-    return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))
-
-
-def _saved_by(node: Any) -> list[Any]:
-    saved = [getattr(node, name) for name in _saved_names(node.__class__)]
-    return [item for group in saved for item in (group if isinstance(group, tuple) else [group])]
-
-
-def _free_saved(node: Any, *_: Any) -> None:
-    for saved in _saved_by(node):
-        if isinstance(saved.data, Recomputed):
-            saved.data.tensor = None
-        # Scalars stay: a dispatch mode, such as a FLOP counter, fails on one that wraps a Python number.
-        elif saved.unpack_hook is None and saved.data is not None and saved.data.dim():
-            saved.register_hooks(_forget, _forget)
-
-
-def _forget(_: Any) -> None:
-    return None
+def _obstacle(children: dict[Any, list[Any]], spine: set[Any], now: list[Any], deferred: dict[Any, Any]) -> str | None:
+    """What makes a pass run whole although it has weight matrices."""
+    custom = [type(node).__name__ for node in children if isinstance(node, BackwardCFunction)]
+    if indivisible := [name for name in custom if any(word in name for word in _INDIVISIBLE)]:
+        return indivisible[0]
+    if deferred or not any(leaf.dim() > 1 for leaf in now):
+        return None
+    if any(getattr(saved.unpack_hook, "__module__", "") in _RECOMPUTING for node in spine for saved in saved_by(node)):
+        return "the layers' own activation checkpoints"
+    users = [name for name in custom if not name.startswith("_")]
+    return users[0] if users else "weights that are used more than once, or that its input does not reach"

@@ -1,13 +1,12 @@
-"""Moves parcels between the ranks of one pipeline, in the batches and the order that the plan gives.
+"""Moves messages between the ranks of one pipeline, in the batches and the order that the plan gives.
 
 A header goes over the side channel, so reading it never waits for a device. The bytes go over the
-pipeline's own group. The receiver needs their sizes before it can post its end, so it normally waits
+pipeline's process group. The receiver needs their sizes before it can post its end, so it normally waits
 for the header first. Once an edge has carried the same sizes for a while, both ends take them for
 granted and post at once. If that guess is wrong, filler keeps the posted receive matched, and the
-real bytes follow on the side channel.
+real bytes follow the header on the side channel.
 """
 
-import struct
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,14 +15,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext.comm import Channel, wait_for_transfer
+from zero_ext import comm
 from zero_ext.pipe.plan.lowering import Exchange, Expect, Message, Transfer
-from zero_ext.pipe.runtime.wire import MAX_HEADER_BYTES, Parcel
+from zero_ext.pipe.runtime import wire
+from zero_ext.pipe.runtime.clock import Activity, Clock
+from zero_ext.pipe.runtime.wire import PackedMessage
 
-_PREFIX = struct.Struct("<ii")  # the number of buffers, and the length of the parcel's header
-_DROPPED = _PREFIX.pack(-1, 0)
-_HEADER_TAG, _SPILL_TAG = 1, 2
+_DROPPED = b""
 _LONGEST_PATIENCE = 1024
+_TIMERS = {True: ("pipe_send_output", "pipe_send_grad"), False: ("pipe_recv_input", "pipe_recv_grad")}
 
 Sizes = tuple[int, ...]
 
@@ -49,34 +49,29 @@ class _History:
 
 
 @dataclass
-class _Pending:
+class _End:
     """One end of a transfer. It keeps the buffers alive until the transfer is over."""
 
     transfer: Transfer
+    sends: bool
+    peer: int  # its rank in the job
+    history: _History
     guess: Sizes | None
     buffers: list[torch.Tensor] = field(default_factory=list)
-    works: list[tuple[Any, bool]] = field(default_factory=list)  # each with whether its tensors are on the host
-    sizes: Sizes | None = None
+    works: list[Any] = field(default_factory=list)
+    sizes: Sizes | None = None  # None once the sender has dropped the step
     header: bytes = b""
-
-    def wait(self) -> None:
-        while self.works:  # a second wait() on a gloo transfer never returns
-            wait_for_transfer(*self.works.pop(0))
-
-
-_End = tuple[_Pending, bool, torch.Tensor]  # whose it is, whether it sends, and what
 
 
 class Transport:
     """At most one transfer to each peer and one from it is open at a time, which bounds the buffers."""
 
-    def __init__(self, ranks: list[int], group: Any, side: Channel, device: torch.device, overlap: bool) -> None:
-        self._ranks, self._group, self._side, self._device, self._overlap = ranks, group, side, device, overlap
+    def __init__(self, side: comm.Group, group: Any, device: torch.device, clock: Clock, overlap: bool) -> None:
+        self._side, self._group, self._device, self._clock, self._overlap = side, group, device, clock, overlap
         self._histories: dict[tuple[bool, bool, int], _History] = defaultdict(_History)
-        self._header_room: dict[int, tuple[bytearray, torch.Tensor]] = {}
-        self._sending: dict[int, _Pending] = {}
-        self._receiving: dict[int, _Pending] = {}
-        self._arrived: dict[Message, Parcel | None] = {}
+        self._sending: dict[int, _End] = {}
+        self._receiving: dict[int, _End] = {}
+        self._arrived: dict[Message, PackedMessage | None] = {}
         self._training = True
         self._make_room: Callable[[Exception], None] | None = None
 
@@ -84,41 +79,30 @@ class Transport:
         """``make_room`` is called when a buffer cannot be allocated. It fails the step and frees its tensors."""
         self._training, self._make_room = training, make_room
 
-    def exchange(self, exchange: Exchange, take: Callable[[Message], Parcel | None]) -> None:
-        """Post a batch. ``take`` gives each parcel to send, or None once the step has been dropped."""
+    def exchange(self, exchange: Exchange, take: Callable[[Message], PackedMessage | None]) -> None:
+        """Post a batch. ``take`` gives each message to send, or None once the step has been dropped."""
         due = [transfer for transfer in exchange.receives if not self._is_posted(transfer)]
-        if not (due or exchange.sends):
-            return
-        # Receives first: a send that spilled ends only when its peer finishes the receive.
         for transfer in due:
             self._finish_receive(transfer.sender)
         for transfer in exchange.sends:
             self._finish_send(transfer.receiver)
-
-        receives = [self._open(transfer) for transfer in due]
-        sends = [self._open(transfer) for transfer in exchange.sends]
-        self._receiving.update((pending.transfer.sender, pending) for pending in receives)
-        self._sending.update((pending.transfer.receiver, pending) for pending in sends)
+        sends = [self._send_header(transfer, take(transfer.message)) for transfer in exchange.sends]
         # Receives go first in a batch. Gloo tells the sender that one is ready, and on a slow link
         # that word would otherwise queue behind the bytes of our own send.
-        headers = [(pending, False, self._room_for_header(pending)) for pending in receives]
-        headers += [(pending, True, self._header_of(pending, take(pending.transfer.message))) for pending in sends]
-        self._post_aside(headers, _HEADER_TAG)
-        outgoing = [(pending, True, buffer) for pending in sends for buffer in self._payload_of(pending)]
-        incoming = [(pending, False, buffer) for pending in receives for buffer in self._room_for_payload(pending)]
-        self._post(incoming + outgoing, self._group)
-        del outgoing, incoming
+        self._post([self._open_receive(transfer) for transfer in due] + sends)
+        del sends
         if not self._overlap:
             self.finish()
 
     def expect(self, early: Expect) -> None:
         for transfer in early.receives:
             self._finish_receive(transfer.sender)  # its header may change the guess
-        if all(self._guess(transfer) is not None for transfer in early.exchange.receives + early.exchange.sends):
+        batch = early.exchange.receives + early.exchange.sends
+        if all(self._history(transfer).guess is not None for transfer in batch):
             self.exchange(Exchange((), early.receives), lambda _: None)
 
-    def collect(self, message: Message, sender: int) -> Parcel | None:
-        """The parcel that was sent as ``message``, or None if its sender dropped the step."""
+    def collect(self, message: Message, sender: int) -> PackedMessage | None:
+        """What was sent as ``message``, or None if its sender dropped the step."""
         if message not in self._arrived:
             self._finish_receive(sender)
         return self._arrived.pop(message)
@@ -139,81 +123,73 @@ class Transport:
     def _history(self, transfer: Transfer) -> _History:
         return self._histories[self._training, transfer.message.is_gradient, transfer.message.stage]
 
-    def _guess(self, transfer: Transfer) -> Sizes | None:
-        # A spill needs gloo's tags, since it is received out of the plan's order.
-        return self._history(transfer).guess if self._side.on_host else None
-
-    def _open(self, transfer: Transfer) -> _Pending:
-        return _Pending(transfer, self._guess(transfer))
-
     def _is_posted(self, receive: Transfer) -> bool:
         return receive.sender in self._receiving and self._receiving[receive.sender].transfer == receive
 
-    def _header_of(self, pending: _Pending, parcel: Parcel | None) -> torch.Tensor:
-        header = _DROPPED
-        if parcel is not None:
-            pending.buffers = parcel.buffers
-            pending.sizes = sizes = tuple(buffer.numel() for buffer in parcel.buffers)
-            self._history(pending.transfer).record(sizes)
-            header = _PREFIX.pack(len(sizes), len(parcel.header)) + struct.pack(f"<{len(sizes)}q", *sizes)
-            header += parcel.header
-        if not self._side.on_host:  # only gloo accepts a message that is shorter than the posted receive
-            header = header.ljust(_PREFIX.size + MAX_HEADER_BYTES)
-        return torch.frombuffer(bytearray(header), dtype=torch.uint8).to(self._side.device)
+    def _open(self, transfer: Transfer, sends: bool) -> _End:
+        history, peer = self._history(transfer), self._side.ranks[transfer.receiver if sends else transfer.sender]
+        return _End(transfer, sends, peer, history, history.guess)
 
-    def _room_for_header(self, pending: _Pending) -> torch.Tensor:
-        if (sender := pending.transfer.sender) not in self._header_room:
-            room = bytearray(_PREFIX.size + MAX_HEADER_BYTES)
-            self._header_room[sender] = room, torch.frombuffer(room, dtype=torch.uint8).to(self._side.device)
-        return self._header_room[sender][1]
+    def _spend(self, activity: Activity, end: _End) -> None:
+        is_gradient, stage, micro_batch = end.transfer.message
+        own_stage = stage + (1 if is_gradient else -1) if end.sends else stage
+        self._clock.begin(activity, own_stage, micro_batch, _TIMERS[end.sends][is_gradient])
 
-    def _room_for_payload(self, pending: _Pending) -> list[torch.Tensor]:
-        if pending.guess is None:
-            self._read_header(pending)
-        pending.buffers = self._allocate((pending.sizes or ()) if pending.guess is None else pending.guess)
-        return pending.buffers
+    def _send_header(self, transfer: Transfer, message: PackedMessage | None) -> _End:
+        end = self._sending[transfer.receiver] = self._open(transfer, sends=True)
+        self._spend(Activity.TRANSFER, end)
+        self._side.send(_DROPPED if message is None else wire.head_of(message), end.peer)
+        if message is not None:
+            end.buffers, end.sizes = message.buffers, tuple(buffer.numel() for buffer in message.buffers)
+            end.history.record(end.sizes)
+        if end.guess not in (None, end.sizes):
+            while end.buffers:
+                self._side.send(end.buffers.pop(0).cpu().numpy().tobytes(), end.peer)
+            end.buffers = self._allocate(end.guess or ())
+        return end
 
-    def _payload_of(self, pending: _Pending) -> list[torch.Tensor]:
-        if pending.guess is None or pending.guess == pending.sizes:
-            return pending.buffers
-        spilled = [buffer.cpu() for buffer in pending.buffers]
-        self._post_aside([(pending, True, buffer) for buffer in spilled], _SPILL_TAG)
-        filler = self._allocate(pending.guess)
-        pending.buffers = spilled + filler
-        return filler
+    def _open_receive(self, transfer: Transfer) -> _End:
+        end = self._receiving[transfer.sender] = self._open(transfer, sends=False)
+        if end.guess is None:
+            self._read_header(end)
+        end.buffers = self._allocate((end.sizes or ()) if end.guess is None else end.guess)
+        return end
 
-    def _read_header(self, pending: _Pending) -> None:
-        pending.wait()
-        room, tensor = self._header_room[pending.transfer.sender]
-        if not self._side.on_host:
-            torch.frombuffer(room, dtype=torch.uint8).copy_(tensor)
-        count, length = _PREFIX.unpack_from(room)
-        if count >= 0:
-            pending.sizes = sizes = struct.unpack_from(f"<{count}q", room, _PREFIX.size)
-            start = _PREFIX.size + 8 * count
-            pending.header = bytes(room[start : start + length])
-            self._history(pending.transfer).record(sizes)
+    def _read_header(self, end: _End) -> None:
+        self._spend(Activity.WAIT, end)
+        head = self._side.recv(end.peer)
+        self._spend(Activity.TRANSFER, end)
+        if head != _DROPPED:
+            end.sizes, end.header = wire.read_head(head)
+            end.history.record(end.sizes)
 
     def _finish_receive(self, sender: int) -> None:
-        if (pending := self._receiving.pop(sender, None)) is None:
+        if (end := self._receiving.pop(sender, None)) is None:
             return
-        if pending.guess is not None:
-            self._read_header(pending)
-            if pending.sizes not in (None, pending.guess):
-                pending.buffers = []
-                pending.buffers = self._allocate(pending.sizes or (), self._side.device)
-                self._post_aside([(pending, False, buffer) for buffer in pending.buffers], _SPILL_TAG)
-        pending.wait()
-        dropped = pending.sizes is None
-        self._arrived[pending.transfer.message] = None if dropped else Parcel(pending.header, pending.buffers)
+        if end.guess is not None:
+            self._read_header(end)
+        self._wait(end, Activity.TRANSFER)
+        if end.sizes is not None and end.guess not in (None, end.sizes):
+            end.buffers = []
+            end.buffers = self._allocate(end.sizes)
+            for buffer in end.buffers:
+                buffer.copy_(torch.frombuffer(bytearray(self._side.recv(end.peer)), dtype=torch.uint8))
+        self._arrived[end.transfer.message] = None if end.sizes is None else PackedMessage(end.header, end.buffers)
 
     def _finish_send(self, receiver: int) -> None:
-        if (pending := self._sending.pop(receiver, None)) is not None:
-            pending.wait()
+        if (end := self._sending.pop(receiver, None)) is not None:
+            self._wait(end, Activity.WAIT)  # mostly for the receiver to post its end
 
-    def _allocate(self, sizes: Sizes, device: torch.device | None = None) -> list[torch.Tensor]:
+    def _wait(self, end: _End, activity: Activity) -> None:
+        if end.works:
+            self._spend(activity, end)
+            with comm.slow_wait("a pipeline transfer", (end.peer,)):
+                while end.works:  # a second wait() on a gloo transfer never returns
+                    comm.wait_for_transfer(end.works.pop(0), self._device.type == "cpu")
+
+    def _allocate(self, sizes: Sizes) -> list[torch.Tensor]:
         def allocate() -> list[torch.Tensor]:
-            return [torch.empty(size, dtype=torch.uint8, device=device or self._device) for size in sizes]
+            return [torch.empty(size, dtype=torch.uint8, device=self._device) for size in sizes]
 
         try:
             return allocate()
@@ -222,27 +198,16 @@ class Transport:
             self._make_room(error)
         return allocate()  # the peer has posted its end, so the transfer must still take place
 
-    def _peer(self, pending: _Pending, sends: bool) -> int:
-        return self._ranks[pending.transfer.receiver if sends else pending.transfer.sender]
-
-    def _post_aside(self, ends: list[_End], tag: int) -> None:
-        if not self._side.on_host:
-            self._post(ends, self._side.group)
-            return
-        # Gloo needs no batch, and its side channel numbers the ranks as the job does.
-        for pending, sends, tensor in ends:
-            post = self._side.group.send if sends else self._side.group.recv
-            pending.works.append((post([tensor], self._peer(pending, sends), tag), True))
-
-    def _post(self, ends: list[_End], group: Any) -> None:
-        if not ends:
+    def _post(self, ends: list[_End]) -> None:
+        parts = [(end, buffer) for end in ends for buffer in end.buffers]
+        if not parts:
             return
         works = dist.batch_isend_irecv(
             [
-                dist.P2POp(dist.isend if sends else dist.irecv, tensor, self._peer(pending, sends), group)
-                for pending, sends, tensor in ends
+                dist.P2POp(dist.isend if end.sends else dist.irecv, buffer, end.peer, self._group)
+                for end, buffer in parts
             ]
         )
         # Gloo gives a handle for each operation, NCCL one for the batch.
-        for index, (pending, _, tensor) in enumerate(ends):
-            pending.works += [(work, tensor.is_cpu) for work in ([works[index]] if len(works) == len(ends) else works)]
+        for index, (end, _) in enumerate(parts):
+            end.works += [works[index]] if len(works) == len(parts) else works

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +13,12 @@ from zero_ext.pipe.runtime.boundary import BoundaryError
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
 INLINE_BYTES = 65_536
 _MAX_TEXT_BYTES = 65_000
-MAX_HEADER_BYTES = _MAX_TEXT_BYTES + INLINE_BYTES
 _WHOLE, _SHARED, _INLINE = range(3)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
-class Bundle(NamedTuple):
+class StageIO(NamedTuple):
     """A stage's output or its inputs' gradients, cut off from any graph. A gradient may be None."""
 
     description: Any
@@ -26,9 +26,20 @@ class Bundle(NamedTuple):
     needs_gradient: list[bool]
 
 
-class Parcel(NamedTuple):
+class PackedMessage(NamedTuple):
     header: bytes
     buffers: list[torch.Tensor]
+
+
+def head_of(message: PackedMessage) -> bytes:
+    """What goes over the side channel: the sizes of the buffers, and the header."""
+    sizes = [buffer.numel() for buffer in message.buffers]
+    return struct.pack(f"<i{len(sizes)}q", len(sizes), *sizes) + message.header
+
+
+def read_head(head: bytes) -> tuple[tuple[int, ...], bytes]:
+    (count,) = struct.unpack_from("<i", head)
+    return struct.unpack_from(f"<{count}q", head, 4), head[4 + 8 * count :]
 
 
 def encode(value: Any) -> bytes:
@@ -43,17 +54,17 @@ def dtype_named(name: str) -> torch.dtype:
     return _DTYPES[name]
 
 
-def pack(bundle: Bundle, device: torch.device, slices: Any, owner: str) -> Parcel:
-    """With a group of ``slices``, which all hold the same first tensor, each sends only its share of that."""
+def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> PackedMessage:
+    """With a tensor-parallel ``group``, whose ranks all hold the same first tensor, each sends a share of it."""
     layouts: list[Any] = []
     buffers, inline = [], b""
-    for tensor in bundle.tensors:
+    for tensor in values.tensors:
         if tensor is None:
             layouts.append(None)
             continue
-        if slices is not None and not layouts and tensor.is_floating_point() and tensor.numel():
+        if group is not None and not layouts:
             route = _SHARED
-            buffers.append(_share_of(_flat(tensor.to(device)), slices).view(torch.uint8))
+            buffers.append(_share_of(_flat(tensor.to(device)), group).view(torch.uint8))
         elif not tensor.numel() or (tensor.is_cpu and len(inline) + tensor.nbytes <= INLINE_BYTES):
             route = _INLINE
             inline += _flat(tensor).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
@@ -61,17 +72,17 @@ def pack(bundle: Bundle, device: torch.device, slices: Any, owner: str) -> Parce
             route = _WHOLE
             buffers.append(_flat(tensor.to(device)).view(torch.uint8))
         layouts.append([name_of(tensor.dtype), list(tensor.shape), tensor.is_cpu, route])
-    text = encode([bundle.description, layouts, bundle.needs_gradient])
+    text = encode([values.description, layouts, values.needs_gradient])
     if len(text) + 8 * len(buffers) >= _MAX_TEXT_BYTES:
         raise BoundaryError(
             f"{owner}: the keys, strings, scalars and shapes of the output take {len(text)} bytes, "
             f"and the limit is about {_MAX_TEXT_BYTES}. Pass bulky data as tensors."
         )
-    return Parcel(b"%b\n%b" % (text, inline), buffers)
+    return PackedMessage(b"%b\n%b" % (text, inline), buffers)
 
 
-def unpack(parcel: Parcel, device: torch.device, slices: Any) -> Bundle:
-    header, buffers = io.BytesIO(parcel.header), iter(parcel.buffers)
+def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
+    header, buffers = io.BytesIO(message.header), iter(message.buffers)
     description, layouts, needs_gradient = json.loads(header.readline())
     tensors: list[Any] = []
     for layout in layouts:
@@ -85,10 +96,10 @@ def unpack(parcel: Parcel, device: torch.device, slices: Any) -> Bundle:
             if tensor.numel():
                 header.readinto(_flat(tensor).view(torch.uint8).numpy().data)
             continue
-        buffer = _joined(next(buffers).to(device), slices) if route == _SHARED else next(buffers)
+        buffer = _joined(next(buffers).to(device), group) if route == _SHARED else next(buffers)
         # Not a view of the buffer: autograd forbids in-place work on some views.
         tensors.append(torch.empty(0, dtype=dtype, device=home).set_(buffer.to(home).untyped_storage(), 0, shape, ()))
-    return Bundle(description, tensors, needs_gradient)
+    return StageIO(description, tensors, needs_gradient)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -98,15 +109,15 @@ def _flat(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.contiguous().as_strided((tensor.numel(),), (1,))
 
 
-def _share_of(flat: torch.Tensor, slices: Any) -> torch.Tensor:
-    size = -(-flat.numel() // slices.size())
+def _share_of(flat: torch.Tensor, group: Any) -> torch.Tensor:
+    size = -(-flat.numel() // group.size())
     share = flat.new_zeros(size)
-    mine = flat[slices.rank() * size :][:size]
+    mine = flat[group.rank() * size :][:size]
     share[: mine.numel()] = mine
     return share
 
 
-def _joined(share: torch.Tensor, slices: Any) -> torch.Tensor:
-    whole = share.new_empty(share.numel() * slices.size())
-    dist.all_gather(list(whole.chunk(slices.size())), share, group=slices)
+def _joined(share: torch.Tensor, group: Any) -> torch.Tensor:
+    whole = share.new_empty(share.numel() * group.size())
+    dist.all_gather(list(whole.chunk(group.size())), share, group=group)
     return whole
