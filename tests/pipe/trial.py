@@ -123,6 +123,18 @@ def whole(parameter):
         return parameter.detach().to("cpu", torch.float32, copy=True)
 
 
+def master(engine, parameter):
+    """The fp32 copy that the optimizer updates. A half-precision weight rounds a small update away."""
+    if parameter.dtype not in (torch.float16, torch.bfloat16) or not parameter.requires_grad:
+        return whole(parameter)
+    if (found := deepspeed.utils.safe_get_full_fp32_param(parameter)) is None:
+        groups = zip(engine.optimizer.fp16_groups, engine.optimizer.fp32_groups, strict=True)
+        found = next(b for halves, fulls in groups for a, b in zip(halves, fulls, strict=True) if a is parameter)
+    found = found.detach().to("cpu", torch.float32, copy=True)
+    assert torch.equal(found.to(parameter.dtype).float(), whole(parameter))
+    return found
+
+
 class Trial:
     def __init__(
         self,
@@ -150,6 +162,9 @@ class Trial:
         self.tolerance = TOLERANCES[precision]
         torch.manual_seed(seed)
         self.layers = layers(ranks * module_options.get("stages_per_rank", placement_for(schedule, 1).stages_per_rank))
+        if dtype := {"bf16": torch.bfloat16, "bf16_wide": torch.bfloat16, "fp16": torch.float16}.get(precision):
+            for parameter in nn.Sequential(*self.layers).parameters():  # so that both start from the same values
+                parameter.data.copy_(parameter.data.to(dtype))
         specs = list(self.layers)
         if tied:
             self.layers[-1].weight = self.layers[0].weight
@@ -211,12 +226,16 @@ class Trial:
         self.check_weights()
         return loss
 
-    def check_weights(self):
+    def errors(self):
+        """For each tensor, the error of all that it has learnt, as a multiple of what is allowed."""
         for mine, theirs, start in self.twins:
-            # The weight's own rounding is no error of the update.
-            rounding = start.norm() * torch.finfo(mine.dtype).eps
-            error = (whole(mine) - theirs.detach()).norm()
-            assert error <= self.tolerance * (theirs.detach() - start).norm() + rounding, (mine.shape, error)
+            rounding = start.norm() * torch.finfo(torch.float32).eps
+            allowed = self.tolerance * (theirs.detach() - start).norm() + rounding
+            yield ((master(self.engine, mine) - theirs.detach()).norm() / (allowed + 1e-30)).item()
+
+    def check_weights(self):
+        errors = list(self.errors())
+        assert all(error <= 1 for error in errors), errors
 
     def run(self, steps=2):
         for _ in range(steps):

@@ -83,7 +83,7 @@ def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineS
     feature = next((path for path in STOCK_ONLY if _is_on(config, path)), None)
     schedule = schedule_for(module, settings)
     if feature and hasattr(module, "build_stages"):
-        raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which has no pipeline.stages. Drop one.")
+        raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which cannot split a model.")
     if feature and (zero_stage > 1 or not schedules.SCHEDULES[schedule].in_stock):
         wanted = f"ZeRO-{zero_stage}" if zero_stage > 1 else f"the schedule {schedule}"
         raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which cannot run {wanted}. Drop one.")

@@ -83,8 +83,10 @@ class LossAccumulator:
         they would overflow fp16, unless divided by about as much. A power of two changes no bit.
         """
         if self._typical_count is not None:
-            typical = self._typical_count(0.0 if self._count is None else self._count.item())
-            self._typical_count, self.scale = None, 2.0 ** -max(math.frexp(typical)[1] - 1, 0)
+            agree, self._typical_count = self._typical_count, None
+            typical = agree(0.0 if self._count is None else self._count.item())
+            if self._count is not None:
+                self.scale = 2.0 ** -max(math.frexp(typical)[1] - 1, 0)
 
     def close(self) -> tuple[Means, Any]:
         """The step's result, and its logits."""
