@@ -1,13 +1,17 @@
-"""Writes sharded safetensors one tensor at a time, in the layout that Transformers loads.
+"""Reads and writes safetensors one tensor at a time, in the sharded layout that Transformers loads.
 
-The safetensors library takes a file's tensors all at once. Here each goes to disk as it arrives.
+The safetensors library writes a file's tensors all at once, and reads through a mapping whose pages count as the
+process's memory. Here each tensor goes to disk as it arrives, and is read straight into its place.
 """
 
 import ctypes
 import json
+import math
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any, BinaryIO
@@ -36,7 +40,7 @@ _DTYPE_NAMES = {
 }
 _HEADER_ROOM = 256 * 2**10  # enough for about 2,000 tensors
 _ALIGNMENT = 8
-_HOST_COPY_BYTES = 16 * 2**20
+_HOST_COPY_BYTES = 4 * 2**20
 
 
 def size_argument(name: str, value: int | str) -> int:
@@ -45,6 +49,58 @@ def size_argument(name: str, value: int | str) -> int:
         return parse_bytes(value)
     except ValueError as error:
         raise ConfigError(f"{name}={value!r} is not valid: {error}.") from None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    def read(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+        """No more than a few megabytes are held beside the result."""
+        tensor = torch.empty(self.shape, dtype=dtype, device=device)
+        if not tensor.is_meta:
+            done = 0
+            for piece in self._pieces():
+                tensor.view(-1)[done : done + len(piece)] = piece
+                done += len(piece)
+        return tensor
+
+    def equals(self, other: "StoredTensor") -> bool:
+        alike = (self.dtype, self.shape) == (other.dtype, other.shape)
+        return alike and all(map(torch.equal, self._pieces(), other._pieces()))
+
+    def _pieces(self) -> Iterator[torch.Tensor]:
+        """Each is valid until the next is asked for."""
+        numel, step = math.prod(self.shape), _HOST_COPY_BYTES // self.dtype.itemsize
+        buffer = torch.empty(min(numel, step), dtype=self.dtype, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.start)
+            for done in range(0, numel, step):
+                piece = buffer[: numel - done]
+                if file.readinto(_bytes_of(piece)) != piece.nbytes:
+                    raise ZeroExtError(f"{self.path} ends before its last tensor does. Download or copy it again.")
+                yield piece
+
+
+def stored_tensors(path: str | os.PathLike) -> dict[str, StoredTensor]:
+    """What a file holds. Only its header is read."""
+    path, dtypes = Path(path).absolute(), {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(min(length, path.stat().st_size)))
+        header.pop("__metadata__", None)
+        if 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0) > path.stat().st_size:
+            raise ValueError("it is cut short")
+        return {
+            name: StoredTensor(path, 8 + length + entry["data_offsets"][0], dtypes[entry["dtype"]], (*entry["shape"],))
+            for name, entry in header.items()
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ZeroExtError(f"cannot read {path} as a safetensors file: {error!r}") from None
 
 
 class ShardedWriter:
@@ -151,8 +207,7 @@ class _Shard:
         self._header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
         for piece in tensor.contiguous().view(-1).split(_HOST_COPY_BYTES // tensor.itemsize) if tensor.nbytes else ():
             piece = piece.cpu()
-            # Not through numpy(), after which a storage can no longer be resized, as releasing a gather does.
-            self._file.write((ctypes.c_char * piece.nbytes).from_address(piece.data_ptr()))
+            self._file.write(_bytes_of(piece))
 
     def finish(self) -> None:
         for name, tensor in sorted(self._unaligned, key=lambda item: -item[1].itemsize):
@@ -176,6 +231,11 @@ class _Shard:
 
     def abandon(self) -> None:
         self._file.raw.close()  # without a flush, which would fail again on a full disk
+
+
+def _bytes_of(piece: torch.Tensor) -> Any:
+    """Not through ``numpy()``, after which a storage can no longer be resized, as DeepSpeed does to free one."""
+    return (ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())
 
 
 def _write_header(file: BinaryIO, header: bytes, length: int) -> None:

@@ -15,6 +15,7 @@ from zero_ext.activation.rebinding import rebind
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
+from zero_ext.hf import entry as hf_entry
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.optim import sharding
@@ -62,6 +63,7 @@ def begin_sharding(context: Any, settings: Settings) -> None:
 
 def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
     switch_on(settings)
+    hf_entry.before_engine(arguments.get("model"), settings)
     if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (
         settings.enabled and settings.pipeline.enabled
     ):

@@ -1,0 +1,119 @@
+"""What a saved model or adapter consists of, as pieces that can be made whole one at a time."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from zero_ext.errors import ZeroExtError
+from zero_ext.zero3.params import is_sharded
+
+
+class Piece(NamedTuple):
+    """``compute`` gives a tensor for each of ``likes`` while ``inputs`` are whole. They lie on one stage."""
+
+    likes: dict[str, torch.Tensor]  # the model's own tensors, which may be shards or on the meta device
+    inputs: list[torch.Tensor]
+    compute: Callable[[], list[torch.Tensor]]
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> "Piece":
+        return cls({name: tensor}, [tensor], lambda: [tensor.detach()])
+
+
+def as_meta(tensor: Any) -> torch.Tensor:
+    return torch.empty(tensor.ds_shape if is_sharded(tensor) else tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def base_of(model: Any) -> Any:
+    """The Transformers model within a PEFT wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def model_pieces(model: Any) -> tuple[list[Piece], bool]:
+    """The base model with the active adapters merged, and whether its tied weights are still equal."""
+    if has_adapters(model) and any(config.is_prompt_learning for config in model.peft_config.values()):
+        raise ZeroExtError("a learned prompt cannot be merged into the weights. Leave merge_adapters out.")
+    base = base_of(model)
+    adapted = dict(_adapted_layers(base)) if has_adapters(model) else {}
+    pieces, ignored = [], set(getattr(base, "_keys_to_ignore_on_save", None) or ())
+    for name, tensor in base.state_dict(keep_vars=True).items():
+        owner = next((prefix for prefix in _prefixes(name) if prefix in adapted), None)
+        if owner is None and name not in ignored:
+            pieces.append(Piece.of(name, tensor))
+        elif owner is not None and (layer := adapted[owner]) is not None:
+            pieces.append(_merged_piece(owner, layer))
+            adapted[owner] = None
+    plain = {name: piece.inputs[0] for piece in pieces if len(piece.inputs) == 1 for name in piece.likes}
+    ties = getattr(base, "all_tied_weights_keys", None) or {}
+    if any(name not in plain or plain[name] is not plain.get(origin) for name, origin in ties.items()):
+        return pieces, False
+    return [piece for piece in pieces if piece.likes.keys().isdisjoint(ties)], True
+
+
+def adapter_names(model: Any, adapter: str) -> dict[str, str]:
+    """For each key of the adapter's file, the tensor's name in ``model``."""
+    import peft
+
+    state = model.state_dict(keep_vars=True)
+    names = {id(tensor): name for name, tensor in state.items()}
+    saved = peft.get_peft_model_state_dict(model, state, adapter)
+    if computed := [key for key, tensor in saved.items() if id(tensor) not in names]:
+        raise ZeroExtError(
+            f"{type(model.peft_config[adapter]).__name__} computes {computed[0]} as it saves, which cannot be "
+            "streamed. Call the model's own save_pretrained within zero_ext.GatheredParameters(model)."
+        )
+    prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+    return {prefix + key: names[id(tensor)] for key, tensor in saved.items()}
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    return (name[:index] for index, letter in enumerate(name) if letter == ".")
+
+
+def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import AuxiliaryTrainingWrapper
+
+    modules = base.named_modules(remove_duplicate=False)
+    return ((name, module) for name, module in modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper))
+
+
+def _merged_piece(name: str, layer: Any) -> Piece:
+    original = layer.original_module if hasattr(layer, "modules_to_save") else getattr(layer, "token_adapter", layer)
+    original = original.get_base_layer() if hasattr(original, "get_base_layer") else original
+    likes = original.state_dict(keep_vars=True)
+    compute = functools.partial(_merged, layer, list(likes))
+    return Piece({f"{name}.{key}": like for key, like in likes.items()}, list(layer.parameters()), compute)
+
+
+def _merged(layer: Any, keys: list[str]) -> list[torch.Tensor]:
+    """PEFT merges in place, and to unmerge would leave rounding errors in the weights. So it merges a copy."""
+    twin = _twin(layer, {})
+    if hasattr(twin, "unload_and_optionally_merge_module"):
+        merged = twin.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None)
+    else:
+        twin.merge()
+        merged = twin.get_base_layer()
+    state = merged.state_dict()
+    return [state[key] for key in keys]
+
+
+def _twin(module: Any, made: dict[int, Any]) -> Any:
+    """A copy with plain parameters of its own. ``deepcopy`` would follow ZeRO-3's hooks into the engine."""
+    twin = object.__new__(type(module))
+    vars(twin).update({key: copy.copy(v) if type(v) in (list, dict) else v for key, v in vars(module).items()})
+    for param in module.parameters(recurse=False):
+        made.setdefault(id(param), nn.Parameter(param.detach().clone(), requires_grad=False))
+    vars(twin)["_parameters"] = {name: made.get(id(param)) for name, param in module._parameters.items()}
+    vars(twin)["_modules"] = {
+        name: None if child is None else _twin(child, made) for name, child in module._modules.items()
+    }
+    return twin

@@ -1,0 +1,61 @@
+"""Passes tensors among the ranks of one pipeline, between steps."""
+
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from zero_ext import comm
+
+
+class _Form(NamedTuple):
+    shape: torch.Size
+    dtype: torch.dtype
+
+
+class PipelineRanks:
+    def __init__(self, module: Any, purpose: str) -> None:
+        grid = module.mpu()
+        self._group = grid.get_pipe_parallel_group()
+        self.side = comm.group([grid.stage_to_global(stage) for stage in range(grid.pipe_parallel_size)], purpose)
+
+    def share(self, mine: dict[Any, Any]) -> dict[Any, Any]:
+        """The entries of all ranks, on every rank. Values are nested tensors, which travel from device to device."""
+        device = comm.accelerator_device()
+        forms = tree_map_only(torch.Tensor, lambda tensor: _Form(tensor.shape, tensor.dtype), mine)
+        everyone = {}
+        for rank, message in zip(self.side.ranks, self.side.all_gather(pickle.dumps(forms)), strict=True):
+            if rank == self.side.rank:
+                entries = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device).contiguous(), mine)
+            else:
+                entries = tree_map(
+                    lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device) if _is_form(leaf) else leaf,
+                    pickle.loads(message),
+                    is_leaf=_is_form,
+                )
+            for leaf in tree_leaves(entries):
+                if isinstance(leaf, torch.Tensor) and leaf.numel():
+                    dist.broadcast(leaf.view(-1).view(torch.uint8), rank, self._group)
+            everyone.update(entries)
+        return everyone
+
+    def pool(self, mine: list[Any]) -> list[Any]:
+        """The items of all ranks in their order, on the first stage's rank. The others get as many Nones."""
+        first, *others = self.side.ranks
+        if self.side.rank == first:
+            items = mine + [item for rank in others for item in pickle.loads(self.side.recv(rank))]
+            self.side.broadcast(str(len(items)).encode(), first)
+            return items
+        self.side.send(pickle.dumps(tree_map_only(torch.Tensor, _compact_on_host, mine)), first)
+        return [None] * int(self.side.broadcast(b"", first))
+
+
+def _is_form(leaf: Any) -> bool:
+    return isinstance(leaf, _Form)
+
+
+def _compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A pickled view takes along all that it is a view of."""
+    return tensor.detach().to("cpu", copy=True)

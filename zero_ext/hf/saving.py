@@ -1,0 +1,103 @@
+"""Writes a folder that Transformers or PEFT loads, with only a small part of the model whole at a time."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from transformers.dynamic_module_utils import custom_object_save
+
+from zero_ext.hf import pieces
+from zero_ext.hf.weights import Batch, WeightStream
+from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE, ShardedWriter, size_argument
+
+_MOST_AT_ONCE = 256 * 2**20
+
+
+def save_pretrained(
+    engine: Any,
+    folder: str | os.PathLike,
+    max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    merge_adapters: bool = False,
+    *,
+    is_main_process: bool | None = None,
+) -> None:
+    """Write safetensors and the config, or a PEFT model's adapters. Every rank must call it.
+
+    Args:
+        engine: a pipeline or an engine of any ZeRO stage.
+        max_shard_size: the most that one file holds, unless a single tensor is larger. An adapter is one file.
+        merge_adapters: write the base model with the active adapters added to it. The live model does not change.
+        is_main_process: whether this rank writes. By default rank 0 alone does, so no shared disk is needed.
+    """
+    limit, stream = size_argument("max_shard_size", max_shard_size), WeightStream(engine)
+    if is_main_process is None:
+        is_main_process = not dist.is_initialized() or dist.get_rank() == 0
+    # A merge holds the weight, its copy and the adapter's product.
+    budget = min(limit // 4, _MOST_AT_ONCE)
+    model = stream.model
+    if pieces.has_adapters(model) and not merge_adapters:
+        for name in model.peft_config:
+            target = Path(folder) if name == "default" else Path(folder, name)
+            writer = ShardedWriter(target, None, "adapter_model") if is_main_process else None
+            _write(stream, stream.adapter_batches(name, budget), writer, _adapter_config(model, name))
+    else:
+        parts, tied = pieces.model_pieces(model)
+        writer = ShardedWriter(folder, limit) if is_main_process else None
+        _write(stream, stream.model_batches(parts, budget), writer, _model_config(pieces.base_of(model), tied))
+
+
+Describe = Callable[[Path, torch.dtype], None]
+
+
+def _write(stream: WeightStream, batches: Iterator[Batch], writer: ShardedWriter | None, describe: Describe) -> None:
+    bytes_of: dict[torch.dtype, int] = {}
+    with ExitStack() as stack:
+        with stream.together():
+            if writer:
+                stack.enter_context(writer)
+        for batch in batches:
+            with stream.together():
+                while writer and batch:
+                    _add(writer, *batch.pop(0), bytes_of)
+        with stream.together():
+            if writer:
+                describe(writer.staging, max(bytes_of, key=bytes_of.__getitem__, default=torch.float32))
+                stack.close()
+
+
+def _add(writer: ShardedWriter, name: str, tensor: torch.Tensor, bytes_of: dict[torch.dtype, int]) -> None:
+    writer.add(name, tensor)
+    if tensor.is_floating_point():
+        bytes_of[tensor.dtype] = bytes_of.get(tensor.dtype, 0) + tensor.nbytes
+
+
+def _model_config(model: Any, tied: bool) -> Describe:
+    def describe(folder: Path, dtype: torch.dtype) -> None:
+        config = copy.deepcopy(model.config)
+        config.dtype, config.architectures = dtype, [type(model).__name__]
+        if not tied:
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+        if model.is_remote_code():
+            custom_object_save(model, folder, config=config)
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.save_pretrained(folder)
+
+    return describe
+
+
+def _adapter_config(model: Any, name: str) -> Describe:
+    def describe(folder: Path, dtype: torch.dtype) -> None:
+        config, base = copy.deepcopy(model.peft_config[name]), pieces.base_of(model)
+        config.inference_mode = True
+        config.base_model_name_or_path = config.base_model_name_or_path or base.name_or_path or None
+        # AutoPeftModel needs a task or the class.
+        origin = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else origin)
+
+    return describe

@@ -1,0 +1,134 @@
+"""Streams a model's whole weights out of pipeline stages and ZeRO-3 shards."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+import transformers
+
+from zero_ext import comm
+from zero_ext.errors import ZeroExtError
+from zero_ext.gather import GatheredParameters
+from zero_ext.gather.buckets import runs
+from zero_ext.hf import pieces, stored
+from zero_ext.hf.file_names import FileNames
+from zero_ext.hf.pieces import Piece
+from zero_ext.hf.pipeline_ranks import PipelineRanks
+from zero_ext.safetensors_io import size_argument
+
+Batch = list[tuple[str, torch.Tensor]]
+_PURPOSE = "streaming the weights"
+
+
+def iter_weights(
+    engine: Any, max_bytes: int | str = "256MiB", merge_adapters: bool = False
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield, on every rank, the whole ``(name, tensor)`` pairs that ``save_pretrained`` would write. Collective.
+
+    About ``max_bytes`` of them, or one tensor, are made whole at a time. A tensor may be the model's own, so do not
+    write to it, and copy it if it must outlast the next training step.
+    """
+    budget, stream = size_argument("max_bytes", max_bytes), WeightStream(engine)
+    if pieces.has_adapters(stream.model) and not merge_adapters:
+        active = stream.model.active_adapters
+        active = active() if callable(active) else active
+        if len(active) != 1:
+            raise ZeroExtError(f"iter_weights streams one adapter, and {active} are active. Merge them, or set one.")
+        batches = stream.adapter_batches(active[0], budget)
+    else:
+        batches = stream.model_batches(pieces.model_pieces(stream.model)[0], budget)
+    return (batch.pop(0) for batch in batches for _ in range(len(batch)))
+
+
+def unsupported(engine: Any) -> str | None:
+    """What keeps the weights of ``engine`` from being streamed."""
+    if not isinstance(pieces.base_of(_model_of(engine)), transformers.PreTrainedModel):
+        return f"a {type(_model_of(engine)).__name__} is neither a Transformers model nor a PEFT wrapper of one"
+    if getattr(pieces.base_of(_model_of(engine)), "hf_quantizer", None) and not pieces.has_adapters(_model_of(engine)):
+        return "the model is quantized"
+    if isinstance(engine, deepspeed.DeepSpeedEngine) and (engine.autotp_size() > 1 or engine.has_moe_layers):
+        return "the engine splits them by tensor or expert parallelism"
+    return None
+
+
+class WeightStream:
+    """``engine`` may also be a bare model, whole or sharded by ``zero.Init``."""
+
+    def __init__(self, engine: Any) -> None:
+        if problem := unsupported(engine):
+            raise ZeroExtError(f"zero_ext.hf cannot stream these weights, because {problem}.")
+        self.model = _model_of(engine)
+        self._module = engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
+        self._is_split = self._module is not self.model and hasattr(self._module, "build_stages")
+        if not self._is_split and stored.unread(self.model):
+            raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
+        self._world = comm.world(_PURPOSE) if dist.is_initialized() else None
+
+    def model_batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
+        likes = {name: pieces.as_meta(like) for piece in parts for name, like in piece.likes.items()}
+        names = FileNames(pieces.base_of(self.model), likes)
+        for batch in self._batches(parts, budget):
+            batch[:] = [pair for name, tensor in batch for pair in names.convert(name, tensor)]
+            yield batch
+
+    def adapter_batches(self, adapter: str, budget: int) -> Iterator[Batch]:
+        # PEFT may ask the hub whether the embeddings belong in the file. One rank asks, so that all agree.
+        text = b""
+        with self.together():
+            if self._world is None or self._world.rank == 0:
+                text = json.dumps(pieces.adapter_names(self.model, adapter)).encode()
+        names = json.loads(self._world.broadcast(text, 0) if self._world else text)
+        state = self.model.state_dict(keep_vars=True)
+        yield from self._batches([Piece.of(key, state[name]) for key, name in names.items()], budget)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on one rank, all raise."""
+        try:
+            yield
+        except BaseException as error:
+            if self._world is not None:
+                self._world.announce(f"{type(error).__name__}: {error}".encode(errors="replace"))
+            raise
+        for message, ranks in self._world.distinct(b"").items() if self._world else ():
+            if message:
+                raise ZeroExtError(f"rank {ranks[0]} failed in {_PURPOSE}: {message.decode()}")
+
+    def _batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
+        """Each list is emptied when the next is asked for, so that two are never held at once."""
+        owners = self._owners(parts)
+        sizes = [sum(pieces.as_meta(tensor).nbytes for tensor in piece.inputs) for piece in parts]
+        for run in runs(range(len(parts)), sizes, budget):
+            mine = [index for index in run if owners is None or owners[index] == dist.get_rank()]
+            with self.together(), GatheredParameters([parts[index].inputs for index in mine]), torch.no_grad():
+                values = {index: parts[index].compute() for index in mine}
+            if owners is not None:
+                values = PipelineRanks(self._module, _PURPOSE).share(values)
+            batch = [pair for index in run for pair in zip(parts[index].likes, values.pop(index), strict=True)]
+            yield batch
+            batch.clear()
+
+    def _owners(self, parts: list[Piece]) -> list[int] | None:
+        """For each piece, the first rank of this pipeline that holds it."""
+        if not self._is_split:
+            return None
+        held = {id(tensor) for tensor in self._module.state_dict(keep_vars=True).values()}
+        side = PipelineRanks(self._module, _PURPOSE).side
+        answers = side.all_gather(bytes(all(id(tensor) in held for tensor in piece.inputs) for piece in parts))
+        owners = []
+        for index, piece in enumerate(parts):
+            holders = [rank for rank, answer in zip(side.ranks, answers, strict=True) if answer[index]]
+            if not holders and any(tensor.is_meta for tensor in piece.inputs):
+                raise ZeroExtError(f"no stage of the pipeline holds {next(iter(piece.likes))}.")
+            owners.append((holders or side.ranks)[0])
+        return owners
+
+
+def _model_of(engine: Any) -> Any:
+    module = engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
+    module = module.model if hasattr(module, "build_stages") else module
+    return getattr(module, "_orig_mod", module)
