@@ -1,0 +1,109 @@
+"""Tensors whose data is on another stage. They have a shape and a dtype, and any use of their data raises."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from zero_ext.hf.split.anatomy import SplitError
+
+# What may be asked of a tensor without reading it.
+METADATA = frozenset(
+    "shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes is_floating_point "
+    "is_complex layout is_sparse is_nested is_quantized device get_device is_cpu is_cuda is_xpu is_mps is_meta".split()
+)
+_ABOUT_DEVICE = frozenset("device get_device is_cpu is_cuda is_xpu is_mps is_meta".split())
+_UNFORESEEN = (
+    "This batch takes a path through the model that the trial at initialize, on plain text, did not. "
+    "Train on such batches without pipeline.stages."
+)
+_running_on: ContextVar[torch.device | None] = ContextVar("running_on", default=None)
+
+
+def name_of(function: Any) -> str:
+    """The name of a function that reaches ``__torch_function__``, or of the property that it reads."""
+    name = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Absent weights claim to be on ``device``, since models move their tensors to where a weight is."""
+    token = _running_on.set(device)
+    try:
+        yield
+    finally:
+        _running_on.reset(token)
+
+
+class StandIn(torch.Tensor):
+    """An activation that an earlier stage computed."""
+
+    origin: str
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def of(shape: list[int], dtype: torch.dtype, device: torch.device, origin: str) -> "StandIn":
+        stand_in: Any = torch.Tensor._make_wrapper_subclass(StandIn, shape, dtype=dtype, device=device)
+        stand_in.origin = origin
+        return stand_in
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        origin = next(leaf.origin for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
+        raise SplitError(f"{function} reads a result of {origin}, which an earlier stage did not send. {_UNFORESEEN}")
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"StandIn({self.origin}, size={tuple(self.shape)})"
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give the object ``tensor`` the data, graph and class of ``other``, so that all who hold it see the change."""
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+
+
+class _Absent:
+    absent_name: str
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, device = name_of(function), _running_on.get()
+        if device is not None and name in _ABOUT_DEVICE:
+            return function(torch.empty(0, device=device))
+        with torch._C.DisableTorchFunctionSubclass():
+            if name not in METADATA and name not in ("requires_grad", "copy_"):
+                _refuse_use(pytree.tree_leaves((args, kwargs)), name, device is not None)
+            return function(*args, **(kwargs or {}))
+
+
+def _refuse_use(arguments: list[Any], operation: str, in_pass: bool) -> None:
+    """Torch itself lets some products of a real tensor and a meta one return uninitialised memory."""
+    name = next((getattr(item, "absent_name", "a weight") for item in arguments if isinstance(item, _Absent)), "")
+    if in_pass:
+        raise SplitError(f"{operation} reads {name}, which is on another stage. {_UNFORESEEN}")
+    if any(isinstance(item, torch.Tensor) and not item.is_meta for item in arguments):
+        raise SplitError(
+            f"{name} is on another stage, so the model cannot run on this rank alone. "
+            "Use the engine's train_batch and eval_batch, or load what zero_ext.hf.save_pretrained writes."
+        )
+
+
+class AbsentParameter(_Absent, torch.nn.Parameter):  # type: ignore[misc]
+    """A parameter of another stage, on the meta device."""
+
+
+class AbsentBuffer(_Absent, torch.Tensor):  # type: ignore[misc]
+    """A buffer of another stage, on the meta device."""
+
+
+def give_up(tensor: torch.Tensor, name: str, dtype: torch.dtype | None) -> None:
+    """Free a parameter or buffer, and keep the object. ``dtype`` is what the stage that holds it casts it to."""
+    kind = AbsentParameter if isinstance(tensor, torch.nn.Parameter) else AbsentBuffer
+    dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+    empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
+    become(tensor, torch.Tensor._make_subclass(kind, empty, tensor.requires_grad))
+    tensor.absent_name = name  # type: ignore[attr-defined]

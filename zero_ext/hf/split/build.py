@@ -1,0 +1,106 @@
+"""Turns the arguments of ``initialize`` for a Transformers model into those for its pipeline."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+
+from zero_ext import comm
+from zero_ext.config import PipelineSettings
+from zero_ext.errors import ConfigError, ZeroExtError
+from zero_ext.hf.split import absent, layout, optimizer
+from zero_ext.hf.split.anatomy import Anatomy, SplitError
+from zero_ext.hf.split.module import SplitModel
+from zero_ext.hf.split.ownership import Ownership
+from zero_ext.hf.split.survey import Survey
+
+
+def split_arguments(
+    arguments: Mapping[str, Any], settings: PipelineSettings, config: Mapping[str, Any]
+) -> tuple[dict[str, Any], PipelineSettings]:
+    """The arguments to replace, and the settings with the chosen schedule. Collective over all ranks.
+
+    A model that is refused is left as it was.
+    """
+    model, device, dtype = arguments["model"], comm.accelerator_device(), _engine_dtype(config)
+    with _failing_together():
+        _check_arguments(arguments, settings)
+        with _explained(model):
+            anatomy = Anatomy(model)
+            survey = Survey(model, device, dtype)
+    schedule, placement, partition = layout.choose(anatomy, settings, config)
+    with _failing_together(), _explained(model):
+        survey.rehearse(partition)
+    ownership = Ownership(anatomy, survey, partition)
+    # DeepSpeed numbers the ranks stage by stage.
+    mine = set(placement.stages_of(dist.get_rank() // (dist.get_world_size() // placement.ranks)))
+    with _failing_together():
+        _load(model, [name for tensor, name in ownership.names.items() if ownership.stages[tensor] & mine], device)
+    for tensor, name in ownership.names.items():
+        if not ownership.stages[tensor] & mine:
+            absent.give_up(tensor, name, dtype)
+    module = SplitModel(ownership, placement)
+    replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
+    return {"model": module, **replaced}, settings.model_copy(update={"schedule": schedule})
+
+
+def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
+    model = arguments["model"]
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+    if not isinstance(base, transformers.PreTrainedModel):
+        raise ConfigError(
+            f"zero_ext.pipeline.stages splits a Transformers model or a PEFT wrapper of one, and the model is a "
+            f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."
+        )
+    if dist.get_world_size() % (settings.stages or 1):
+        raise ConfigError(
+            f"zero_ext.pipeline.stages is {settings.stages}, which does not divide the job's "
+            f"{dist.get_world_size()} ranks. Choose a number that does."
+        )
+    if arguments.get("mpu") is not None or arguments.get("mesh_param") is not None:
+        raise ConfigError("zero_ext.pipeline.stages places the ranks itself, and takes no mpu or mesh_param.")
+    if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()):
+        raise ConfigError("This model has already been split, and lacks the other ranks' weights. Build it again.")
+
+
+def _engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
+    sections = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
+    return next((dtype for key, dtype in sections.items() if config.get(key, {}).get("enabled") is True), None)
+
+
+def _load(model: Any, names: list[str], device: torch.device) -> None:
+    parameters = dict(model.named_parameters())
+    if unread := [name for name in names if name in parameters and parameters[name].is_meta]:
+        from zero_ext.hf import loading
+
+        loading.materialize(model, unread, device)
+    if empty := next((name for name in names if name not in parameters and model.get_buffer(name).is_meta), None):
+        raise ConfigError(f"The buffer {empty} is on the meta device. Build the model with zero_ext.hf.from_pretrained.")
+
+
+@contextmanager
+def _explained(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failed = f"A trial forward pass on plain text failed with {type(error).__name__}: {error}"
+        raise SplitError(
+            f"{type(model).__name__} cannot be split exactly. {error if isinstance(error, SplitError) else failed}\n"
+            "Remove zero_ext.pipeline.stages to train it with ZeRO alone."
+        ) from error
+
+
+@contextmanager
+def _failing_together() -> Iterator[None]:
+    group = comm.world("splitting the model")
+    try:
+        yield
+    except Exception as error:
+        group.distinct((str(error) or repr(error)).encode())
+        raise
+    for problem, ranks in group.distinct(b"").items():
+        if problem:
+            raise ZeroExtError(f"Rank {ranks[0]} cannot split the model: {problem.decode()}")

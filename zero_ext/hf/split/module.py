@@ -1,0 +1,131 @@
+"""The pipeline module around a split model: what this rank holds, under the user's own names."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zero_ext.comm import accelerator_device
+from zero_ext.errors import ZeroExtError
+from zero_ext.hf.split.forward import ModelCall
+from zero_ext.hf.split.ownership import Ownership
+from zero_ext.hf.split.stage import ModelStage
+from zero_ext.pipe.module import PipelineModule
+from zero_ext.pipe.plan.schedules import Placement
+
+
+class SplitModel(PipelineModule):
+    """``initialize`` builds it, once the model holds this rank's weights and no others.
+
+    Attributes:
+        model: the user's model. Other ranks' parameters and buffers are on the meta device.
+        partition: the number of layers in each stage.
+        compute_loss: if set, on every rank, ``compute_loss(model, batch)`` runs in place of ``model(**batch)``.
+            It calls the model once, and returns a scalar or a ``LossSum``.
+    """
+
+    takes_whole_batch = True
+    compute_loss: ModelCall | None = None
+
+    def __init__(self, ownership: Ownership, placement: Placement) -> None:
+        self._ownership, self._placement = ownership, placement
+        self.partition, self.v_shaped = ownership.partition, placement.v_shaped
+        super().__init__(layers=[None] * sum(self.partition), num_stages=placement.ranks)
+        self.stages_per_rank = placement.stages_per_rank
+
+    @property
+    def model(self) -> Any:
+        return self._ownership.anatomy.model
+
+    def build_stages(self) -> list[ModelStage]:
+        indices = self._placement.stages_of(self.stage_id)
+        return [ModelStage(self, self._ownership, index, accelerator_device()) for index in indices]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ZeroExtError("A split model runs through the engine's train_batch and eval_batch.")
+
+    def train(self, mode: bool = True) -> "SplitModel":
+        self.training = mode
+        self.model.train(mode)
+        return self
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        for start, stop in self.phase_bounds:
+            for number in range(start, stop):
+                self._ownership.anatomy.layers[number].compile(*args, **kwargs)
+
+    def activate_phase(self, phase: int) -> None:
+        self.active_phase = phase
+        self._local_start, self._local_stop = self.phase_bounds[phase]
+
+    def stage_owner(self, layer_idx: int) -> int:
+        return self._placement.rank_of(next(s for s, stop in enumerate(self.parts[1:]) if layer_idx < stop))
+
+    def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
+        return [(tie["module"].weight, tie["group"]) for tie in self.tied_comms.values()]
+
+    def _partition_layers(self, method: str = "") -> None:
+        self.parts = [sum(self.partition[:stage]) for stage in range(len(self.partition) + 1)]
+        self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in self._placement.stages_of(self.stage_id)]
+        self.activate_phase(0)
+
+    def _build(self) -> None:
+        _mirror(self.model, self, set(self._ownership.anatomy.blocks.values()))
+        for parameter in self.parameters():
+            parameter.ds_pipe_replicated = False
+
+    def _index_tied_modules(self) -> dict[str, Any]:
+        """In the form that DeepSpeed's engine reads. It also gives shared buffers the same values on all stages."""
+        ties: dict[str, Any] = {}
+        groups: dict[tuple[int, ...], Any] = {}
+        for tensor, stages in self._shared_tensors():
+            ranks = [self._grid.stage_to_global(stage) for stage in stages]
+            if stages not in groups:
+                groups[stages] = self._group_of(stages)
+            if self.global_rank not in ranks:
+                continue
+            if isinstance(tensor, nn.Parameter):
+                holder = nn.ParameterDict({"weight": tensor})
+                tie = {"ranks": ranks, "group": groups[stages], "module": holder, "weight_attr": ["weight"]}
+                ties[self._ownership.names[tensor]] = tie
+                tensor.ds_pipe_replicated = self.global_rank != ranks[0]  # type: ignore[attr-defined]
+            else:
+                _broadcast(self.model.get_buffer(self._ownership.names[tensor]), ranks[0], groups[stages])
+        return ties
+
+    def _shared_tensors(self) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
+        for tensor, stages in self._ownership.stages.items():
+            if len(holders := sorted({self._placement.rank_of(stage) for stage in stages})) > 1:
+                yield tensor, tuple(holders)
+
+    def _group_of(self, stages: tuple[int, ...]) -> Any:
+        if len(stages) == self._placement.ranks:
+            return self._grid.get_pipe_parallel_group()
+        pipelines = self._topo.get_axis_comm_lists("pipe")
+        return dist.new_subgroups_by_enumeration([[ranks[stage] for stage in stages] for ranks in pipelines])[0]
+
+
+def _broadcast(buffer: torch.Tensor, source: int, group: Any) -> None:
+    with torch.no_grad():
+        value = buffer.contiguous()
+        dist.broadcast(value.view(-1).view(torch.uint8), source, group)
+        buffer.copy_(value)
+
+
+def _mirror(original: nn.Module, mirror: nn.Module, blocks: set[nn.Module]) -> nn.Module:
+    """Register what is not on the meta device: whole blocks as they are, and the rest on bare modules.
+
+    The modules around the blocks stay out, so that nothing of DeepSpeed's sees other ranks' weights or hooks the glue.
+    """
+    mirror._parameters.update({name: p for name, p in original._parameters.items() if p is not None and not p.is_meta})
+    mirror._non_persistent_buffers_set = original._non_persistent_buffers_set
+    held = {name: buffer for name, buffer in original._buffers.items() if buffer is None or not buffer.is_meta}
+    # One dict for both, since a cast replaces the buffers.
+    mirror._buffers = original._buffers if len(held) == len(original._buffers) else held
+    for name, child in original._modules.items():
+        present = [not tensor.is_meta for tensor in (*child.parameters(), *child.buffers())] if child is not None else []
+        if child is not None and any(present):
+            mirror._modules[name] = child if child in blocks and all(present) else _mirror(child, nn.Module(), blocks)
+    return mirror

@@ -1,0 +1,73 @@
+"""A copy of a model that runs real kernels in almost no memory, since all its matrices lie in one buffer."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+_RANDOM_ELEMENTS = 2**20
+_STEP, _OFFSETS = 64, 61  # elements between the starts of two matrices, which keeps them aligned and different
+
+
+def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """The model's own weights may be on the meta device. Its state is left alone, whatever the copy does."""
+    generator = torch.Generator().manual_seed(0)
+    noise = 0.03 * torch.randn(_RANDOM_ELEMENTS, generator=generator, device="cpu")
+    plain = [weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()]
+    largest = max((weight.numel() for weight in plain), default=0) + _STEP * _OFFSETS
+    buffers = {kind: _filled(largest, kind, device, noise) for kind in {dtype or weight.dtype for weight in plain}}
+    shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
+    for number, weight in enumerate(plain):
+        data = buffers[dtype or weight.dtype][number % _OFFSETS * _STEP :][: weight.numel()].view(weight.shape)
+        # Vectors are mostly the scales of norms. Small ones would hide what the layers add.
+        shared[id(weight)] = twin = nn.Parameter(data + 1 if weight.dim() < 2 else data.data, weight.requires_grad)
+        vars(twin).update(vars(weight))
+    for module in model.modules():
+        for buffer in module.buffers(recurse=False):
+            data = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.detach()
+            shared[id(buffer)] = data.to(device, dtype if buffer.is_floating_point() else None, copy=True)
+        for value in vars(module).values():
+            if isinstance(value, torch.Tensor) and not value.is_leaf:
+                shared[id(value)] = value.detach().clone()
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            if inspect.ismethod(hook) and not isinstance(hook.__self__, nn.Module):
+                shared[id(hook)] = hook
+    twin_model = copy.deepcopy(model, shared)
+    for module in twin_model.modules():
+        if vars(module).get("gradient_checkpointing"):
+            module.gradient_checkpointing = False  # type: ignore[assignment]
+    return twin_model
+
+
+def _filled(size: int, dtype: torch.dtype, device: torch.device, noise: torch.Tensor) -> torch.Tensor:
+    if device.type == "cpu":  # NumPy's zeros take no memory until they are written to
+        buffer = torch.from_numpy(numpy.zeros(size * dtype.itemsize, numpy.uint8)).view(dtype)
+    else:
+        buffer = torch.zeros(size, dtype=dtype, device=device)
+    buffer[: len(noise)] = noise[:size]
+    return buffer
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """The same random numbers on every rank, with the user's generators left as they were."""
+    others = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(others, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if others:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
+
+
+def text_batch(length: int, device: torch.device, vocabulary: int, token_types: bool) -> dict[str, torch.Tensor]:
+    """Two rows of plain tokens, one of them padded."""
+    ids = (torch.arange(2 * length, device=device).view(2, length) * 7 + length) % max(min(vocabulary, 64) - 3, 1) + 3
+    mask = torch.ones_like(ids)
+    mask[1, -2:] = 0
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.clone()}
+    return {**batch, "token_type_ids": torch.zeros_like(ids)} if token_types else batch

@@ -1,0 +1,150 @@
+"""A stage of a split model: its part of the forward pass, its recomputed layers, and the loss."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from zero_ext.errors import ZeroExtError
+from zero_ext.hf.split import values
+from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall, call_model
+from zero_ext.hf.split.ownership import Ownership
+from zero_ext.patching import overridden
+from zero_ext.pipe.chunked_loss import ChunkedHead
+from zero_ext.pipe.loss import LossSum
+from zero_ext.pipe.runtime.stage import Stage, Unit
+
+IGNORED = -100
+
+
+class ModelStage(Stage):
+    """``module`` is the ``SplitModel``, whose ``compute_loss`` may be set at any time."""
+
+    def __init__(self, module: Any, ownership: Ownership, index: int, device: torch.device) -> None:
+        self._anatomy, self._survey, self._positions = ownership.anatomy, ownership.survey, ownership.positions[index]
+        start = sum(ownership.partition[:index])
+        super().__init__(index, range(start, start + ownership.partition[index]))
+        self._module, self._device = module, device
+        self._parameters = ownership.parameters_of(index)
+        self._units = [ownership.private_parameters(number) for number in self.layers]
+        self._is_last = index == len(ownership.partition) - 1
+        self.head = ChunkedHead.of(self._anatomy.base.get_output_embeddings()) if self._is_last else None
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]:
+        return iter(self._parameters)
+
+    def units(self) -> list[Unit]:
+        return self._units
+
+    def forward(self, inputs: Any) -> Any:
+        if self._is_last:
+            return self._run(inputs, functools.partial(self._outputs_and_loss, wanted=False))[1]
+        message = self._run(inputs, self._module.compute_loss or call_model)
+        if self.index == 0 and not any(parameter.requires_grad for parameter in self._parameters):
+            # Transformers marks the embeddings as needing a gradient, for the sake of its own checkpoints.
+            return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, message)
+        return message
+
+    def forward_with_loss(self, inputs: Any, labels: Any, keep_outputs: bool) -> tuple[Any, Any]:
+        with self.head.deferred() if self.head and not keep_outputs else nullcontext():
+            loss, logits = self._run(inputs, functools.partial(self._outputs_and_loss, wanted=True))
+        return loss, logits if keep_outputs else None
+
+    def _outputs_and_loss(self, model: Any, batch: Batch, wanted: bool) -> tuple[Any, Any]:
+        if self._module.compute_loss is not None:
+            outputs: list[Any] = []
+            with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
+                loss = self._module.compute_loss(model, batch)
+            return loss, _logits(outputs.pop()) if outputs else None
+        if not wanted:
+            return None, _logits(model(**batch))
+        count = self._count_targets(batch)
+        output = model(**batch)
+        if not count:  # the model's mean is NaN
+            loss = LossSum(_nothing_of(output), 0)
+        else:
+            loss = LossSum(output["loss"].float() * batch.get("num_items_in_batch", count), count)
+        return loss, _logits(output)
+
+    def _count_targets(self, batch: Batch) -> int:
+        if batch.get("labels") is None:
+            raise ZeroExtError(
+                f"The batch has no labels, only {', '.join(batch)}. Add labels, such as a copy of input_ids with "
+                f"{IGNORED} where no loss is wanted, or call eval_batch with compute_loss=False."
+            )
+        if (targets := batch.get("shift_labels")) is None:
+            targets = batch["labels"][..., 1:] if self._survey.shifts_labels else batch["labels"]
+        return int((targets != batch.get("ignore_index", IGNORED)).sum())
+
+    def _run(self, inputs: Any, call: ModelCall) -> Any:
+        if not isinstance(inputs, Mapping):
+            raise ZeroExtError(
+                "A split model takes batches that are dicts, as collators make them, "
+                f"and this one is a {type(inputs).__name__}."
+            )
+        if self._module.loss_fn is not None:
+            raise ZeroExtError("A split model has no loss_fn. Set its compute_loss to a function of (model, batch).")
+        with ExitStack() as cleanup:
+            always = self._take_over_checkpointing(cleanup)
+            cleanup.enter_context(overridden(self, recomputed=self.recomputed | always))
+            runner = functools.partial(self._run_block, cleanup)
+            return ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner).run(inputs, call)
+
+    def _take_over_checkpointing(self, cleanup: ExitStack) -> frozenset[int]:
+        """The layers that the model would checkpoint. Its function cannot serve a split backward pass, so ours does."""
+        anatomy = self._anatomy
+        # Older models checkpoint in the loop over the layers, and newer ones in each layer.
+        in_loop = getattr(anatomy.decoder, "gradient_checkpointing", False)
+        if in_loop:
+            cleanup.enter_context(overridden(anatomy.decoder, gradient_checkpointing=False))
+        layers = {number: anatomy.layers[number] for number in self.layers}
+        return frozenset(
+            number for number, layer in layers.items() if layer.training and getattr(layer, "gradient_checkpointing", in_loop)
+        )
+
+    def _run_block(self, cleanup: ExitStack, name: str, call: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
+        if (number := self._anatomy.layer_numbers.get(name)) is None:
+            return call(*args, **kwargs)
+        self.enter_unit(number - self.layers.start)
+        if number not in self.recomputed:
+            return self.run_layer(number, call, *args, **kwargs)
+        layer = _RepeatableLayer(self._anatomy.layers[number], call, values.Arguments(*args, *kwargs.values()).snapshot())
+        cleanup.callback(layer.undo_changes)
+        return self.run_layer(number, layer, *args, **kwargs)
+
+
+class _RepeatableLayer:
+    """Shows a layer its arguments as they first were, since layers change objects that they share."""
+
+    def __init__(self, layer: Any, call: Callable[..., Any], snapshot: values.Snapshot) -> None:
+        self._layer, self._call, self._snapshot = layer, call, snapshot
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if self._snapshot and self._has_run:
+                self.undo_changes()
+                stack.callback(self.undo_changes)
+            self._has_run = True
+            stack.enter_context(overridden(self._layer, gradient_checkpointing=False))
+            return self._call(*args, **kwargs)
+
+    _has_run = False
+
+    def undo_changes(self) -> None:
+        """Also after the pass: a result left in an argument would form a cycle with the graph that keeps it."""
+        for container, contents in values.changed_since(self._snapshot):
+            values.refill(container, contents)
+
+
+def _logits(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else None
+
+
+def _nothing_of(output: Any) -> torch.Tensor:
+    """A zero in the graph, so that the backward pass of a micro-batch with no targets is like any other."""
+    if torch.is_tensor(logits := _logits(output)):
+        return logits[..., :0, :].float().sum()
+    return output["loss"].float().nan_to_num() * 0

@@ -1,0 +1,156 @@
+"""Runs a scratch copy of the model before anything is placed, to learn where each weight and activation is used."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zero_ext.hf.split.absent import METADATA, name_of
+from zero_ext.hf.split.anatomy import Anatomy, SplitError, positions_of
+from zero_ext.hf.split.forward import Batch, Dataflow, ForwardPass
+from zero_ext.hf.split.scratch import scratch_copy, seeded, text_batch
+from zero_ext.hf.split.values import Arguments
+
+_LENGTHS = (12, 10)
+_TOLERANCE = 16  # units in the last place, for kernels that add in no fixed order
+
+
+class Survey:
+    """Every rank makes the same survey, and comes to the same verdict."""
+
+    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype | None) -> None:
+        self._model, self._device, self._dtype = model, device, dtype
+        try:
+            self._explore(token_types=False)
+        except Exception as error:
+            if "token_type_ids" not in str(error):  # some vision-language models train only with these
+                raise
+            self._explore(token_types=True)
+
+    def _explore(self, token_types: bool, start_in_evaluation: bool = False) -> None:
+        self.flow = Dataflow()
+        self.calls: dict[str, set[int]] = defaultdict(set)  # the positions at which each block runs
+        self.reads: dict[str, set[tuple[int, str | None]]] = defaultdict(set)  # by weight or buffer: position, block
+        self.shifts_labels = True
+        self._side_effects: dict[tuple[int, int], str] = {}
+        anatomy = self._copy()
+        vocabulary = getattr(anatomy.base.config.get_text_config(), "vocab_size", None) or 64
+        self._batches = [text_batch(length, self._device, vocabulary, token_types) for length in _LENGTHS]
+        watcher = _Watcher(self, anatomy)
+        if start_in_evaluation:
+            anatomy.model.eval()
+            watcher.watch(self._batches[0])
+            anatomy.model.train()
+        self._expected = watcher.watch(self._batches[0])
+        if skipped := [name for name in anatomy.layer_numbers if name not in self.calls]:
+            if start_in_evaluation:
+                raise SplitError(f"Its forward pass does not call {skipped[0]}.")
+            return self._explore(token_types, start_in_evaluation=True)  # LayerDrop skips layers in training only
+        watcher.watch(self._batches[1])
+
+    def _copy(self) -> Anatomy:
+        return Anatomy(scratch_copy(self._model, self._device, self._dtype).train())
+
+    def rehearse(self, partition: tuple[int, ...]) -> None:
+        """Run all the stages of a copy in turn, and raise unless they give the unsplit result."""
+        stages = positions_of(partition)
+        for (writer, reader), problem in self._side_effects.items():
+            if not any(writer in positions and reader in positions for positions in stages):
+                raise SplitError(problem)
+        anatomy, (first, second) = self._copy(), self._batches
+        with seeded(self._device, 0), torch.no_grad():
+            for positions in stages:
+                first = ForwardPass(anatomy, self.flow, positions, self._device).run(first)
+                # The next stage must not find what this one has left behind in the process, so overwrite that.
+                if positions is not stages[-1]:
+                    with seeded(self._device, 1):
+                        second = ForwardPass(anatomy, self.flow, positions, self._device).run(second)
+        for got, expected in zip(_results(first), self._expected, strict=True):
+            room = _TOLERANCE * torch.finfo(self._dtype or expected.dtype).eps * expected.nan_to_num().abs().max()
+            if got.shape != expected.shape or not torch.allclose(got, expected, 0, float(room), equal_nan=True):
+                raise SplitError(
+                    "A trial of the stages gave another result than the whole model. Its layers share state "
+                    "other than through their arguments and results, or it keeps state between forward passes."
+                )
+
+
+class _WholePass(ForwardPass):
+    _records = True
+
+
+class _Watcher(TorchFunctionMode):
+    """Sees every operation of a whole forward pass, those inside the blocks too."""
+
+    def __init__(self, survey: Survey, anatomy: Anatomy) -> None:
+        super().__init__()
+        self._survey, self._anatomy = survey, anatomy
+        self._names = WeakIdKeyDictionary()
+        for name, tensor in itertools.chain(anatomy.model.named_parameters(), anatomy.model.named_buffers()):
+            self._names[tensor] = name
+        self._writers = WeakIdKeyDictionary()  # of each tensor that depends on a weight: position, block
+
+    def watch(self, batch: Batch) -> list[torch.Tensor]:
+        survey, last = self._survey, self._anatomy.head_position
+        self._pass = _WholePass(self._anatomy, survey.flow, range(last + 1), survey._device, self._run_block)
+        self._labels = batch["labels"].numel()
+        with seeded(survey._device, 0), torch.no_grad(), self:
+            results = _results(self._pass.run(batch))
+        for slot in self._pass.tape.slots:
+            for key in slot.keys:
+                survey.flow.last_read[key] = max(slot.last_read, survey.flow.last_read.get(key, -1))
+        del self._pass
+        return results
+
+    def _run_block(self, name: str, call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+        survey, last = self._survey, self._anatomy.head_position
+        after_layers = self._pass.position >= last - 1 and name not in self._anatomy.layer_numbers
+        if after_layers and name not in survey.calls:
+            survey.flow.head_blocks.add(name)
+            self._pass.position = last
+            self._pass.note_read(Arguments(args, kwargs).tensors)
+        survey.calls[name].add(self._pass.position)
+        return call(*args, **kwargs)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (name := name_of(function)) in METADATA or name in ("_version", "_base", "is_inference", "untyped_storage"):
+            return function(*args, **kwargs)
+        here, tensors = (self._pass.position, self._pass.block), Arguments(args, kwargs).tensors
+        self._pass.note_read(tensors)
+        for tensor in tensors:
+            self._note_read(tensor, *here)
+        if name in ("cross_entropy", "nll_loss") and len(tensors) > 1:
+            self._survey.shifts_labels = int((tensors[1] >= 0).sum()) != self._labels
+        versions = [tensor._version for tensor in tensors]
+        result = function(*args, **kwargs)
+        if any(isinstance(tensor, torch.nn.Parameter) or tensor in self._writers for tensor in tensors):
+            made = [tensor for tensor in Arguments(result).tensors if not any(tensor is given for given in tensors)]
+            changed = [tensor for tensor, version in zip(tensors, versions, strict=True) if tensor._version != version]
+            for tensor in (*made, *changed, *(tensor._base for tensor in changed if tensor._base is not None)):
+                self._writers[tensor] = here
+        return result
+
+    def _note_read(self, tensor: torch.Tensor, position: int, block: str | None) -> None:
+        if name := self._names.get(tensor):
+            self._survey.reads[name].add((position, block))
+        written = self._writers.get(tensor)
+        if written is None or written == (position, block) or self._pass.tape.is_carried(tensor):
+            return
+        problem = (
+            f"{block or 'The forward pass'} reads {name or 'a tensor'} that {written[1] or 'an earlier pass'} "
+            "has stored on a module or in a global, where another stage would not find it."
+        )
+        # All later stages repeat the glue.
+        for reader in (position,) if block else (position, self._anatomy.head_position):
+            self._survey._side_effects.setdefault((written[0], reader), problem)
+
+
+def _results(output: Any) -> list[torch.Tensor]:
+    results = [output.get(key) if isinstance(output, dict) else None for key in ("loss", "logits")]
+    if not torch.is_tensor(results[0]) or results[0].numel() != 1:
+        raise SplitError("It returns no loss for input_ids and labels, as a causal language model does.")
+    return [result for result in results if result is not None]
