@@ -6,11 +6,12 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
-from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall, call_model
+from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss import ChunkedHead
@@ -42,7 +43,7 @@ class ModelStage(Stage):
     def forward(self, inputs: Any) -> Any:
         if self._is_last:
             return self._run(inputs, functools.partial(self._outputs_and_loss, wanted=False))[1]
-        message = self._run(inputs, self._module.compute_loss or call_model)
+        message = self._run(inputs, self._module.compute_loss or _call_for_mean)
         if self.index == 0 and not any(parameter.requires_grad for parameter in self._parameters):
             # Transformers marks the embeddings as needing a gradient, for the sake of its own checkpoints.
             return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, message)
@@ -60,13 +61,13 @@ class ModelStage(Stage):
                 loss = self._module.compute_loss(model, batch)
             return loss, _logits(outputs.pop()) if outputs else None
         if not wanted:
-            return None, _logits(model(**batch))
+            return None, _logits(_call_for_mean(model, batch))
         count = self._count_targets(batch)
-        output = model(**batch)
+        output = _call_for_mean(model, batch)
         if not count:  # the model's mean is NaN
             loss = LossSum(_nothing_of(output), 0)
         else:
-            loss = LossSum(output["loss"].float() * batch.get("num_items_in_batch", count), count)
+            loss = LossSum(output["loss"].float() * count, count)
         return loss, _logits(output)
 
     def _count_targets(self, batch: Batch) -> int:
@@ -120,7 +121,7 @@ class _RepeatableLayer:
     """Shows a layer its arguments as they first were, since layers change objects that they share."""
 
     def __init__(self, layer: Any, call: Callable[..., Any], snapshot: values.Snapshot) -> None:
-        self._layer, self._call, self._snapshot = layer, call, snapshot
+        self._layer, self._call, self._snapshot, self._has_run = layer, call, snapshot, False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
@@ -131,12 +132,15 @@ class _RepeatableLayer:
             stack.enter_context(overridden(self._layer, gradient_checkpointing=False))
             return self._call(*args, **kwargs)
 
-    _has_run = False
-
     def undo_changes(self) -> None:
         """Also after the pass: a result left in an argument would form a cycle with the graph that keeps it."""
         for container, contents in values.changed_since(self._snapshot):
             values.refill(container, contents)
+
+
+def _call_for_mean(model: Any, batch: Batch) -> Any:
+    """The engine divides by the step's number of targets, so the model must not."""
+    return model(**{key: value for key, value in batch.items() if key != "num_items_in_batch"})
 
 
 def _logits(output: Any) -> Any:
@@ -145,6 +149,5 @@ def _logits(output: Any) -> Any:
 
 def _nothing_of(output: Any) -> torch.Tensor:
     """A zero in the graph, so that the backward pass of a micro-batch with no targets is like any other."""
-    if torch.is_tensor(logits := _logits(output)):
-        return logits[..., :0, :].float().sum()
-    return output["loss"].float().nan_to_num() * 0
+    rows = output["logits"].flatten(0, -2)
+    return F.cross_entropy(rows, torch.full(rows.shape[:1], IGNORED, device=rows.device), reduction="sum").float()

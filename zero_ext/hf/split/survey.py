@@ -31,26 +31,36 @@ class Survey:
                 raise
             self._explore(token_types=True)
 
-    def _explore(self, token_types: bool, start_in_evaluation: bool = False) -> None:
+    def _explore(self, token_types: bool) -> None:
+        anatomy = self._copy()
+        vocabulary = getattr(anatomy.base.config.get_text_config(), "vocab_size", None) or 64
+        self._batches = [text_batch(length, self._device, vocabulary, token_types) for length in _LENGTHS]
+        self._watch(anatomy, len(anatomy.layers), evaluate=False)
+        if not anatomy.layer_numbers.keys() <= self.calls.keys():
+            # LayerDrop skips layers in training, and layers that attend to images skip plain text.
+            self._watch(self._copy(), len(anatomy.layers), evaluate=True)
+            called = [number + 1 for name, number in anatomy.layer_numbers.items() if name in self.calls]
+            if 2 * len(called) < len(anatomy.layers):
+                raise SplitError(f"Its forward pass calls only {len(called)} of the modules in {anatomy.layers_name}.")
+            if max(called) < len(anatomy.layers):
+                self._watch(self._copy(), max(called), evaluate=True)
+        for name, number in anatomy.layer_numbers.items():
+            self.calls[name].add(number + 1)
+
+    def _watch(self, anatomy: Anatomy, last_layer: int, evaluate: bool) -> None:
+        """``last_layer`` is the position after which a new block counts as part of the head."""
         self.flow = Dataflow()
         self.calls: dict[str, set[int]] = defaultdict(set)  # the positions at which each block runs
         self.reads: dict[str, set[tuple[int, str | None]]] = defaultdict(set)  # by weight or buffer: position, block
         self.shifts_labels = True
-        self._side_effects: dict[tuple[int, int], str] = {}
-        anatomy = self._copy()
-        vocabulary = getattr(anatomy.base.config.get_text_config(), "vocab_size", None) or 64
-        self._batches = [text_batch(length, self._device, vocabulary, token_types) for length in _LENGTHS]
-        watcher = _Watcher(self, anatomy)
-        if start_in_evaluation:
+        self._side_effects: dict[tuple[int, int], str] = {}  # by the positions of writer and reader
+        watcher = _Watcher(self, anatomy, last_layer)
+        if evaluate:
             anatomy.model.eval()
             watcher.watch(self._batches[0])
             anatomy.model.train()
         self._expected = watcher.watch(self._batches[0])
-        if skipped := [name for name in anatomy.layer_numbers if name not in self.calls]:
-            if start_in_evaluation:
-                raise SplitError(f"Its forward pass does not call {skipped[0]}.")
-            return self._explore(token_types, start_in_evaluation=True)  # LayerDrop skips layers in training only
-        watcher.watch(self._batches[1])
+        watcher.watch(self._batches[1])  # shows what one pass leaves for the next
 
     def _copy(self) -> Anatomy:
         return Anatomy(scratch_copy(self._model, self._device, self._dtype).train())
@@ -85,9 +95,9 @@ class _WholePass(ForwardPass):
 class _Watcher(TorchFunctionMode):
     """Sees every operation of a whole forward pass, those inside the blocks too."""
 
-    def __init__(self, survey: Survey, anatomy: Anatomy) -> None:
+    def __init__(self, survey: Survey, anatomy: Anatomy, last_layer: int) -> None:
         super().__init__()
-        self._survey, self._anatomy = survey, anatomy
+        self._survey, self._anatomy, self._last_layer = survey, anatomy, last_layer
         self._names = WeakIdKeyDictionary()
         for name, tensor in itertools.chain(anatomy.model.named_parameters(), anatomy.model.named_buffers()):
             self._names[tensor] = name
@@ -107,7 +117,7 @@ class _Watcher(TorchFunctionMode):
 
     def _run_block(self, name: str, call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         survey, last = self._survey, self._anatomy.head_position
-        after_layers = self._pass.position >= last - 1 and name not in self._anatomy.layer_numbers
+        after_layers = self._pass.position >= self._last_layer and name not in self._anatomy.layer_numbers
         if after_layers and name not in survey.calls:
             survey.flow.head_blocks.add(name)
             self._pass.position = last
