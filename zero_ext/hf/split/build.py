@@ -15,6 +15,7 @@ from zero_ext.hf.split import absent, layout, optimizer
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
+from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.hf.split.survey import Survey
 
 
@@ -28,20 +29,26 @@ def split_arguments(
     model, device, dtype = arguments["model"], comm.accelerator_device(), _engine_dtype(config)
     with _failing_together():
         _check_arguments(arguments, settings)
-        with _explained(model):
+        shards = SetAsideShards(model)
+    with shards:
+        with _failing_together(), _explained(model):
             anatomy = Anatomy(model)
             survey = Survey(model, device, dtype)
-    schedule, placement, partition = layout.choose(anatomy, settings, config)
-    with _failing_together(), _explained(model):
-        survey.rehearse(partition)
-    ownership = Ownership(anatomy, survey, partition)
-    # DeepSpeed numbers the ranks stage by stage.
-    mine = set(placement.stages_of(dist.get_rank() // (dist.get_world_size() // placement.ranks)))
+        schedule, placement, partition = layout.choose(anatomy, settings, config)
+        with _failing_together(), _explained(model):
+            survey.rehearse(partition)
+        ownership = Ownership(anatomy, survey, partition)
+        # DeepSpeed numbers the ranks stage by stage.
+        stages = set(placement.stages_of(dist.get_rank() // (dist.get_world_size() // placement.ranks)))
+        mine = {tensor: name for tensor, name in ownership.names.items() if ownership.stages[tensor] & stages}
+        shards.gather(mine, device)
     with _failing_together():
-        _load(model, [name for tensor, name in ownership.names.items() if ownership.stages[tensor] & mine], device)
+        _load(model, mine, device)
     for tensor, name in ownership.names.items():
-        if not ownership.stages[tensor] & mine:
+        if tensor not in mine:
             absent.give_up(tensor, name, dtype)
+    # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
+    anatomy.base._kernels_device = device
     module = SplitModel(ownership, placement)
     replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
     return {"model": module, **replaced}, settings.model_copy(update={"schedule": schedule})
@@ -71,14 +78,18 @@ def _engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
     return next((dtype for key, dtype in sections.items() if config.get(key, {}).get("enabled") is True), None)
 
 
-def _load(model: Any, names: list[str], device: torch.device) -> None:
-    parameters = dict(model.named_parameters())
-    if unread := [name for name in names if name in parameters and parameters[name].is_meta]:
+def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> None:
+    buffers = [tensor for tensor in names if not isinstance(tensor, torch.nn.Parameter)]
+    if unread := [name for tensor, name in names.items() if tensor.is_meta and isinstance(tensor, torch.nn.Parameter)]:
         from zero_ext.hf import loading
 
         loading.materialize(model, unread, device)
-    if empty := next((name for name in names if name not in parameters and model.get_buffer(name).is_meta), None):
-        raise ConfigError(f"The buffer {empty} is on the meta device. Build the model with zero_ext.hf.from_pretrained.")
+    for buffer in buffers:
+        if buffer.is_meta:
+            raise ConfigError(
+                f"The buffer {names[buffer]} is on the meta device. Build the model with zero_ext.hf.from_pretrained."
+            )
+        buffer.data = buffer.data.to(device)
 
 
 @contextmanager
