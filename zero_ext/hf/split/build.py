@@ -1,12 +1,15 @@
 """Turns the arguments of ``initialize`` for a Transformers model into those for its pipeline."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import transformers
+from deepspeed.runtime.config import DeepSpeedConfig
 
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
@@ -17,6 +20,8 @@ from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.hf.split.survey import Survey
+from zero_ext.pipe import support
+from zero_ext.pipe.plan.schedules import Placement
 
 
 def split_arguments(
@@ -26,20 +31,24 @@ def split_arguments(
 
     A model that is refused is left as it was.
     """
-    model, device, dtype = arguments["model"], comm.accelerator_device(), _engine_dtype(config)
+    model, device = arguments["model"], comm.accelerator_device()
+    replicas = dist.get_world_size() // (settings.stages or 1)
     with _failing_together():
         _check_arguments(arguments, settings)
-        shards = SetAsideShards(model)
+        parsed, shards = _parse(config, replicas), SetAsideShards(model)
+    dtype = _engine_dtype(parsed)
     with shards:
         with _failing_together(), _explained(model):
             anatomy = Anatomy(model)
             survey = Survey(model, device, dtype)
         schedule, placement, partition = layout.choose(anatomy, settings, config)
+        settings = settings.model_copy(update={"schedule": schedule})
+        _check_setup(config, parsed, settings, placement)
         with _failing_together(), _explained(model):
             survey.rehearse(partition)
         ownership = Ownership(anatomy, survey, partition)
         # DeepSpeed numbers the ranks stage by stage.
-        stages = set(placement.stages_of(dist.get_rank() // (dist.get_world_size() // placement.ranks)))
+        stages = set(placement.stages_of(dist.get_rank() // replicas))
         mine = {tensor: name for tensor, name in ownership.names.items() if ownership.stages[tensor] & stages}
         shards.gather(mine, device)
     with _failing_together():
@@ -51,7 +60,7 @@ def split_arguments(
     anatomy.base._kernels_device = device
     module = SplitModel(ownership, placement)
     replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
-    return {"model": module, **replaced}, settings.model_copy(update={"schedule": schedule})
+    return {"model": module, **replaced}, settings
 
 
 def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
@@ -73,9 +82,28 @@ def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -
         raise ConfigError("This model has already been split, and lacks the other ranks' weights. Build it again.")
 
 
-def _engine_dtype(config: Mapping[str, Any]) -> torch.dtype | None:
-    sections = {"fp16": torch.float16, "bf16": torch.bfloat16, "bfloat16": torch.bfloat16}
-    return next((dtype for key, dtype in sections.items() if config.get(key, {}).get("enabled") is True), None)
+def _parse(config: Mapping[str, Any], replicas: int) -> Any:
+    return DeepSpeedConfig(copy.deepcopy(dict(config)), SimpleNamespace(get_data_parallel_world_size=lambda: replicas))
+
+
+def _engine_dtype(parsed: Any) -> torch.dtype | None:
+    return (
+        torch.float16 if parsed.float16_config.enabled else torch.bfloat16 if parsed.bfloat16_config.enabled else None
+    )
+
+
+def _check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
+    """What the engine would refuse later, when the model has already lost the other ranks' weights."""
+    outline = SimpleNamespace(
+        num_pipeline_stages=lambda: placement.ranks,
+        phase_bounds=placement.stages_of(0),
+        v_shaped=placement.v_shaped,
+        build_stages=None,
+    )
+    schedule, zero_stage = support.schedule_for(outline, settings), int(parsed.zero_optimization_stage)
+    support.left_to_stock(outline, config, zero_stage, settings)
+    support.check_setup(outline, config, parsed, schedule, experts=False, uneven_experts=False)
+    support.reduce_mode(schedule, zero_stage, settings.reduce)
 
 
 def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> None:

@@ -125,7 +125,9 @@ def _mirror(original: nn.Module, mirror: nn.Module, blocks: set[nn.Module]) -> n
     # One dict for both, since a cast replaces the buffers.
     mirror._buffers = original._buffers if len(held) == len(original._buffers) else held
     for name, child in original._modules.items():
-        present = [not tensor.is_meta for tensor in (*child.parameters(), *child.buffers())] if child is not None else []
+        present = (
+            [not tensor.is_meta for tensor in (*child.parameters(), *child.buffers())] if child is not None else []
+        )
         if child is not None and any(present):
             mirror._modules[name] = child if child in blocks and all(present) else _mirror(child, nn.Module(), blocks)
     return mirror

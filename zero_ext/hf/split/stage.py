@@ -92,7 +92,9 @@ class ModelStage(Stage):
             always = self._take_over_checkpointing(cleanup)
             cleanup.enter_context(overridden(self, recomputed=self.recomputed | always))
             runner = functools.partial(self._run_block, cleanup)
-            return ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner).run(inputs, call)
+            return ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner).run(
+                inputs, call
+            )
 
     def _take_over_checkpointing(self, cleanup: ExitStack) -> frozenset[int]:
         """The layers that the model would checkpoint. Its function cannot serve a split backward pass, so ours does."""
@@ -103,7 +105,9 @@ class ModelStage(Stage):
             cleanup.enter_context(overridden(anatomy.decoder, gradient_checkpointing=False))
         layers = {number: anatomy.layers[number] for number in self.layers}
         return frozenset(
-            number for number, layer in layers.items() if layer.training and getattr(layer, "gradient_checkpointing", in_loop)
+            number
+            for number, layer in layers.items()
+            if layer.training and getattr(layer, "gradient_checkpointing", in_loop)
         )
 
     def _run_block(self, cleanup: ExitStack, name: str, call: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
@@ -112,7 +116,9 @@ class ModelStage(Stage):
         self.enter_unit(number - self.layers.start)
         if number not in self.recomputed:
             return self.run_layer(number, call, *args, **kwargs)
-        layer = _RepeatableLayer(self._anatomy.layers[number], call, values.Arguments(*args, *kwargs.values()).snapshot())
+        layer = _RepeatableLayer(
+            self._anatomy.layers[number], call, values.Arguments(*args, *kwargs.values()).snapshot()
+        )
         cleanup.callback(layer.undo_changes)
         return self.run_layer(number, layer, *args, **kwargs)
 

@@ -133,7 +133,9 @@ class Tape:
     def check_aliases(self) -> None:
         """Views of one tensor arrive as separate tensors, so a change to one would not show in the other."""
         if any(tensor._version != version for tensor, version in self._unshared):
-            raise SplitError("The model changes in place a tensor that shares memory with another from an earlier stage.")
+            raise SplitError(
+                "The model changes in place a tensor that shares memory with another from an earlier stage."
+            )
 
     def message(self, slots: Iterable[Slot]) -> dict[str, Any]:
         """What the next stage needs to replay this tape and go on with those of ``slots`` that are still alive."""
