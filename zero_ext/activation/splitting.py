@@ -1,0 +1,32 @@
+"""Hands a model to the splitter when the config has ``pipeline.stages``."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from zero_ext import hf
+from zero_ext.config import Settings
+from zero_ext.errors import ConfigError
+
+
+def check_settings(settings: Settings) -> None:
+    pipeline = settings.pipeline
+    if pipeline.stages is None:
+        if pipeline.partition is not None:
+            raise ConfigError(
+                "zero_ext.pipeline.partition needs zero_ext.pipeline.stages and a Transformers model. "
+                "A PipelineModule is cut by its own partition_method."
+            )
+        return
+    if not (settings.enabled and pipeline.enabled):
+        raise ConfigError("zero_ext.pipeline.stages needs zero_ext.enabled and zero_ext.pipeline.enabled.")
+    hf.require("zero_ext.pipeline.stages")
+
+
+def with_split_model(
+    initialize: Any, arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
+) -> tuple[Callable[[], Any], Settings]:
+    """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
+    from zero_ext.hf.split import split_arguments
+
+    replaced, pipeline = split_arguments(arguments, settings.pipeline, config)
+    return lambda: initialize.func(**{**arguments, **replaced}), settings.model_copy(update={"pipeline": pipeline})
