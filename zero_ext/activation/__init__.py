@@ -107,14 +107,16 @@ def _watched_initialize(stock: Callable[..., Any], args: tuple, kwargs: dict[str
 def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args: tuple, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     from_command_line = (getattr(given.get("args"), name, None) for name in ("deepscale_config", "deepspeed_config"))
-    settings = _settings([given.get("config"), given.get("config_params"), *from_command_line], without_section)
+    candidates = [given.get("config"), given.get("config_params"), *from_command_line]
+    settings = _settings(candidates, without_section)
     if settings is None:
         if without_section is WithoutSection.STOCK_WITH_WARNING:
             warn(f'the config has no "{SECTION}" section, so this engine is stock. Add "{SECTION}": {{}} to it.')
         return stock(*args, **kwargs)
     from zero_ext.activation import parts
 
-    return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings)
+    config = read_config(next((candidate for candidate in candidates if candidate is not None), {}))
+    return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config)
 
 
 def _watched_sharding(stock: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:

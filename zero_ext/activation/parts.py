@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import zero_ext
 from zero_ext import comm, compat, gather, memory
+from zero_ext.activation import splitting
 from zero_ext.activation.rebinding import rebind
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.config import Settings
@@ -61,19 +62,25 @@ def begin_sharding(context: Any, settings: Settings) -> None:
         after_first_sharding(context, functools.partial(StartupCheck(f"sharding{hash(ranks)}", settings).verify, ranks))
 
 
-def build_engine(stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings) -> Any:
+def build_engine(
+    stock_initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
+) -> Any:
     switch_on(settings)
     hf_entry.before_engine(arguments.get("model"), settings)
     if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (
         settings.enabled and settings.pipeline.enabled
     ):
         raise ConfigError("A module with several stages per rank needs zero_ext.enabled and zero_ext.pipeline.enabled.")
+    splitting.check_settings(settings)
     if not settings.enabled:
         return stock_initialize()
     compat.check_release()
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings)
+    if settings.pipeline.stages is not None:
+        check.verify(range(dist.get_world_size()))
+        stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
     with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.

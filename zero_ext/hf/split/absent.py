@@ -11,11 +11,10 @@ from torch.utils import _pytree as pytree
 from zero_ext.hf.split.anatomy import SplitError
 
 # What may be asked of a tensor without reading it.
-METADATA = frozenset(
-    "shape size dim ndim ndimension numel nelement __len__ dtype element_size itemsize nbytes is_floating_point "
-    "is_complex layout is_sparse is_nested is_quantized device get_device is_cpu is_cuda is_xpu is_mps is_meta".split()
-)
-_ABOUT_DEVICE = frozenset("device get_device is_cpu is_cuda is_xpu is_mps is_meta".split())
+_ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta"}
+_ABOUT_SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
+_ABOUT_TYPE = {"dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex"}
+METADATA = _ABOUT_DEVICE | _ABOUT_SHAPE | _ABOUT_TYPE | {"layout", "is_sparse", "is_nested", "is_quantized"}
 _UNFORESEEN = (
     "This batch takes a path through the model that the trial at initialize, on plain text, did not. "
     "Train on such batches without pipeline.stages."

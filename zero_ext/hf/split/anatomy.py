@@ -7,6 +7,7 @@ the layers, ``n + 1`` from the start of layer ``n``, and one more from the first
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class Anatomy:
 def positions_of(partition: Sequence[int]) -> list[range]:
     """Each stage's positions. The first has what comes before the layers, and the last has the head."""
     starts = [0, *(sum(partition[:stage]) + 1 for stage in range(1, len(partition))), sum(partition) + 2]
-    return [range(start, stop) for start, stop in zip(starts, starts[1:], strict=False)]
+    return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
 def _find_layers(model: nn.Module, base: Any) -> tuple[str, Any]:

@@ -52,8 +52,7 @@ class ForwardPass(overrides.TorchFunctionMode):
     """Runs one micro-batch through ``positions``. As a mode it sees the glue's operations, and none inside a block."""
 
     def __init__(
-        self, anatomy: Anatomy, flow: Dataflow, positions: range, device: torch.device, runner: ModelCall = Callable[[Any, Batch], Any]
-BlockRunner = call_block
+        self, anatomy: Anatomy, flow: Dataflow, positions: range, device: torch.device, runner: BlockRunner = call_block
     ) -> None:
         super().__init__()
         self._anatomy, self._flow, self._positions, self._device = anatomy, flow, positions, device
@@ -103,7 +102,9 @@ BlockRunner = call_block
     def _records(self) -> bool:
         return not self._is_last
 
-    def _event(self, name: str, site: Hashable, arguments: Arguments, call: Callable[[], Any], always: bool = False) -> Any:
+    def _event(
+        self, name: str, site: Hashable, arguments: Arguments, call: Callable[[], Any], always: bool = False
+    ) -> Any:
         self._occurrences[site, self.position] += 1
         key = site, self.position, self._occurrences[site, self.position]
         self.note_read(arguments.tensors)
@@ -158,8 +159,8 @@ BlockRunner = call_block
             return run()
         # Hooks inside the block add router logits and the like to this collector of Transformers'.
         arguments = Arguments(args, kwargs, output_capturing._active_collector.get())
-        if name in self._anatomy.layer_numbers and arguments.tensors and (slot := self.tape.slot_of(arguments.tensors[0])):
-            slot.keys.append(("input", name))
+        if arguments.tensors and (slot := self.tape.slot_of(arguments.tensors[0])):
+            slot.keys += [("input", name)] * (name in self._anatomy.layer_numbers)  # a name that images do not change
         if self.position >= self._positions.stop:
             self.tape.check_aliases()
             self.note_read(arguments.tensors)

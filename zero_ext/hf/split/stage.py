@@ -64,11 +64,8 @@ class ModelStage(Stage):
             return None, _logits(_call_for_mean(model, batch))
         count = self._count_targets(batch)
         output = _call_for_mean(model, batch)
-        if not count:  # the model's mean is NaN
-            loss = LossSum(_nothing_of(output), 0)
-        else:
-            loss = LossSum(output["loss"].float() * count, count)
-        return loss, _logits(output)
+        total = output["loss"].float() * count if count else _nothing_of(output)  # the mean of no targets is NaN
+        return LossSum(total, count), _logits(output)
 
     def _count_targets(self, batch: Batch) -> int:
         if batch.get("labels") is None:
