@@ -7,12 +7,15 @@ import io
 import json
 import subprocess
 import sys
+import time
+import types
 from pathlib import Path
 
 import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.config import DeepSpeedConfig
 
 import zero_ext
 from tests.harness import launch, on_ranks
@@ -106,7 +109,7 @@ def test_without_a_section_or_switched_off_deepspeed_is_untouched():
     with pytest.warns(zero_ext.ZeroExtWarning, match='Did you mean "zero_ext"'):
         assert started(config={**BASE, "zero-ext": {}}) == []
     activation.arm(activation.WithoutSection.STOCK_WITH_WARNING)
-    with pytest.warns(zero_ext.ZeroExtWarning, match="this engine is stock"):
+    with pytest.warns(zero_ext.ZeroExtWarning, match="this engine is stock.*ZERO_EXT=1"):
         assert started(config=BASE) == [] and not is_active()
 
 
@@ -129,14 +132,18 @@ def test_install_and_uninstall():
 
     zero_ext.uninstall()
     before = deepspeed.initialize, deepspeed.zero.Init.__init__, deepspeed.PipelineModule._build
+    script = sys.modules["script"] = types.ModuleType("script")
+    script.ours, script.theirs = zero_ext.GatheredParameters, STOCK_GATHER
     zero_ext.install()
     zero_ext.install()
+    assert script.theirs is script.ours
     bound = deepspeed.initialize
     deepspeed.zero.Init(enabled=False)
     assert hybrid_engine.GatheredParameters is zero_ext.GatheredParameters and started(config=BASE)
     zero_ext.uninstall()
     assert (deepspeed.initialize, deepspeed.zero.Init.__init__, deepspeed.PipelineModule._build) == before
     assert hybrid_engine.GatheredParameters is deepspeed.zero.GatheredParameters is STOCK_GATHER
+    assert (script.ours, script.theirs) == (zero_ext.GatheredParameters, STOCK_GATHER)
     assert started(bound, config={**BASE, "zero_ext": {}}) == []
 
 
@@ -172,11 +179,60 @@ def model_of(kind):
 @on_ranks(2)
 def test_ranks_that_differ_are_named(kind):
     rank = dist.get_rank()
-    with pytest.raises(zero_ext.ConfigError, match=rf"differs on rank {1 - rank}: cache.every is {2 - rank} on rank"):
-        started(zero_ext.initialize, model_of(kind), config={**BASE, "zero_ext": {"cache": {"every": 1 + rank}}})
+    differences = {
+        "cache.every is 2 on rank 1 and 1 on rank 0": {"zero_ext": {"cache": {"every": 1 + rank}}},
+        "gradient_accumulation_steps is 3 on rank 1": {"gradient_accumulation_steps": 2 + rank},
+        "train_micro_batch_size_per_gpu is 2 on rank 1": {"train_micro_batch_size_per_gpu": 1 + rank},
+        "zero_optimization.stage is 3 on rank 1": {"zero_optimization": {"stage": 3 * rank}},
+    }
+    model = model_of(kind)
+    for message, keys in differences.items():
+        with pytest.raises(zero_ext.ConfigError, match=f"differs on rank 1: {message}"):
+            started(zero_ext.initialize, model, config={**BASE, **keys})
+    assert all(parameter.numel() for parameter in model.parameters())
     zero_ext.__version__ = f"0.{rank}"
-    with pytest.raises(zero_ext.ConfigError, match=rf"version is '0.{1 - rank}' on rank {1 - rank}"):
-        started(zero_ext.initialize, model_of(kind), config=BASE)
+    with pytest.raises(zero_ext.ConfigError, match=r"version is '0.1' on rank 1"):
+        started(zero_ext.initialize, model, config=BASE)
+
+
+@on_ranks(2)
+def test_a_rank_that_is_only_late_is_waited_for_and_still_compared():
+    for late in range(2):
+        time.sleep(0.6 * (dist.get_rank() == late))
+        started(zero_ext.initialize, config={**BASE, "zero_ext": {"startup_timeout": 0.2}})
+    time.sleep(0.6 * dist.get_rank())
+    section = {"startup_timeout": 0.2, "gather": dist.get_rank() == 0}
+    with pytest.raises(zero_ext.ConfigError, match=r"gather\.enabled is False on rank 1"):
+        started(zero_ext.initialize, config={**BASE, "zero_ext": section})
+
+
+@on_ranks(1)
+def test_an_engine_that_is_constructed_directly_is_named():
+    activation.arm()
+    config = {**BASE, "zero_ext": {}}
+    with pytest.warns(zero_ext.ZeroExtWarning, match="DeepSpeedEngine was constructed directly"):
+        deepspeed.DeepSpeedEngine(None, torch.nn.Linear(2, 2), config=config, config_class=DeepSpeedConfig(config))
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_a_parameter_that_is_unfrozen_under_zero_is_refused_before_any_update():
+    for stage in (1, 2, 3):
+        model = torch.nn.Linear(2, 2)
+        model.bias.requires_grad_(False)
+        zero = {"stage": stage, "reduce_bucket_size": 100}
+        config = {**BASE, "gradient_accumulation_steps": 1, "zero_optimization": zero}
+        engine = zero_ext.initialize(model=model, config=config)[0]
+        model.bias.requires_grad_(True)
+        with pytest.raises(zero_ext.ZeroExtError, match="bias was frozen at initialize"):
+            engine.backward(engine(torch.ones(2)).sum())
+        with pytest.raises(zero_ext.ZeroExtError, match="bias was frozen at initialize"):
+            engine.step()
+        model.bias.requires_grad_(False)
+        before = deepspeed.utils.safe_get_full_fp32_param(model.weight).clone()
+        engine.backward(engine(torch.ones(2)).sum())
+        engine.step()
+        torch.testing.assert_close(deepspeed.utils.safe_get_full_fp32_param(model.weight), before - 0.1)
 
 
 @on_ranks(2)

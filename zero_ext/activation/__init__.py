@@ -8,13 +8,15 @@ import enum
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from zero_ext._startup import ZeroExtFinder
-from zero_ext.config import SECTION, Settings, read_config, settings_in
+from zero_ext.activation.launcher import forward_variable
+from zero_ext.config import SECTION, VARIABLE, Settings, read_config, settings_in
 from zero_ext.errors import ConfigError, warn
+from zero_ext.patching import Patches
 
 
 class WithoutSection(enum.Enum):
@@ -26,18 +28,21 @@ class WithoutSection(enum.Enum):
 
 
 _without_section = WithoutSection.STOCK
-_replaced: dict[tuple[Any, str], Callable[..., Any]] = {}
+_entry_points = Patches()
+_initializing: list[None] = []  # an entry for each call of initialize that is under way
 
 
 def arm(without_section: WithoutSection | None = None) -> None:
-    """Watch the two calls by which a config reaches DeepSpeed. Nothing else changes until one has the section."""
+    """Watch the calls by which a config reaches DeepSpeed. Nothing else changes until one has the section."""
     import deepspeed
 
     global _without_section
     _without_section = without_section or _without_section
-    if not _replaced:
-        _replace(deepspeed, "initialize", _watched_initialize)
-        _replace(deepspeed.zero.Init, "__init__", _watched_sharding)
+    if not _entry_points:
+        _entry_points.wrap(deepspeed, "initialize", _watched_initialize)
+        _entry_points.wrap(deepspeed.zero.Init, "__init__", _watched_sharding)
+        _entry_points.wrap(deepspeed.DeepSpeedEngine, "__init__", _watched_engine)
+        forward_variable(_entry_points)
 
 
 def arm_on_import(without_section: WithoutSection) -> None:
@@ -65,17 +70,14 @@ def uninstall() -> None:
     global _without_section
     _without_section = WithoutSection.STOCK
     parts.switch_off()
-    while _replaced:
-        (owner, name), stock = _replaced.popitem()
-        setattr(owner, name, stock)
+    _entry_points.undo()
 
 
 def initialize(*args: Any, **kwargs: Any) -> Any:
     """``deepspeed.initialize`` with the plugin on. A config that has no section gets the defaults."""
     import deepspeed
 
-    stock = _replaced.get((deepspeed, "initialize"), deepspeed.initialize)
-    return _initialize(stock, WithoutSection.DEFAULTS, args, kwargs)
+    return _initialize(deepspeed.initialize, WithoutSection.DEFAULTS, args, kwargs)
 
 
 @contextmanager
@@ -89,40 +91,52 @@ def defaults_apply() -> Iterator[None]:
         arm(before)
 
 
-def _replace(owner: Any, name: str, watcher: Callable[..., Any]) -> None:
-    stock = _replaced[owner, name] = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        # A script may have bound this function by name before uninstall().
-        return watcher(stock, args, kwargs) if _replaced else stock(*args, **kwargs)
-
-    setattr(owner, name, watched)
-
-
-def _watched_initialize(stock: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    return _initialize(stock, _without_section, args, kwargs)
+def _watched_initialize(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return stock(*args, **kwargs) if _initializing else _initialize(stock, _without_section, args, kwargs)
 
 
 def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args: tuple, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     from_command_line = (getattr(given.get("args"), name, None) for name in ("deepscale_config", "deepspeed_config"))
-    candidates = [given.get("config"), given.get("config_params"), *from_command_line]
-    settings = _settings(candidates, without_section)
-    if settings is None:
+    config = _read([given.get("config"), given.get("config_params"), *from_command_line], without_section)
+    settings = _settings(config, without_section)
+    _initializing.append(None)
+    try:
+        if settings is not None:
+            from zero_ext.activation import parts
+
+            return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config or {})
         if without_section is WithoutSection.STOCK_WITH_WARNING:
-            warn(f'the config has no "{SECTION}" section, so this engine is stock. Add "{SECTION}": {{}} to it.')
+            warn(
+                f'the config that reached DeepSpeed has no "{SECTION}" section, so this engine is stock. Add '
+                f'"{SECTION}": {{}} to the DeepSpeed JSON file, or set the environment variable {VARIABLE}=1. '
+                "Accelerate does not pass on a section that stands in its own YAML file."
+            )
         return stock(*args, **kwargs)
-    from zero_ext.activation import parts
-
-    config = read_config(next((candidate for candidate in candidates if candidate is not None), {}))
-    return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config)
+    finally:
+        _initializing.pop()
 
 
-def _watched_sharding(stock: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> None:
+def _watched_engine(stock: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> None:
+    """A script that constructs its engine itself goes past ``initialize``, and so past the plugin."""
+    stock(engine, *args, **kwargs)
+    kind = type(engine)
+    if _initializing or any(base.__module__.startswith("zero_ext.") for base in kind.__mro__):
+        return
+    settings = settings_in(engine._config._param_dict)
+    if settings is not None and settings.enabled:
+        warn(
+            f"this {kind.__name__} was constructed directly and not by initialize, so the zero_ext settings are not "
+            "applied to it. Call deepspeed.initialize. For a pipeline engine of your own, subclass "
+            "zero_ext.PipelineEngine and set the module's engine_class to it."
+        )
+
+
+def _watched_sharding(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """``from_pretrained`` gathers long before ``initialize``, but after ``zero.Init`` has seen the config."""
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    settings = _settings([given.get("config"), given.get("config_dict_or_path")], _without_section)
+    config = _read([given.get("config"), given.get("config_dict_or_path")], _without_section)
+    settings = _settings(config, _without_section)
     stock(*args, **kwargs)
     if settings is not None:
         from zero_ext.activation import parts
@@ -130,12 +144,16 @@ def _watched_sharding(stock: Callable[..., Any], args: tuple, kwargs: dict[str, 
         parts.begin_sharding(given["self"], settings)
 
 
-def _settings(candidates: list[Any], without_section: WithoutSection) -> Settings | None:
-    config: Any = next((candidate for candidate in candidates if candidate is not None), {})
+def _read(candidates: list[Any], without_section: WithoutSection) -> Mapping[str, Any] | None:
     try:
-        keys = read_config(config)
+        return read_config(next((candidate for candidate in candidates if candidate is not None), {}))
     except ConfigError:
         if without_section is WithoutSection.DEFAULTS:
             raise
         return None  # nobody is known to want the plugin, so the error is DeepSpeed's to raise
-    return settings_in(keys) or (Settings() if without_section is WithoutSection.DEFAULTS else None)
+
+
+def _settings(config: Mapping[str, Any] | None, without_section: WithoutSection) -> Settings | None:
+    if config is None:
+        return None
+    return settings_in(config) or (Settings() if without_section is WithoutSection.DEFAULTS else None)

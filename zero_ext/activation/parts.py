@@ -12,17 +12,19 @@ import torch.distributed as dist
 import zero_ext
 from zero_ext import comm, compat, gather, memory
 from zero_ext.activation import splitting
-from zero_ext.activation.rebinding import rebind
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
+from zero_ext.frozen import refuse_unfreezing
 from zero_ext.hf import entry as hf_entry
+from zero_ext.patching import Patches, names_for
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.optim import sharding
 from zero_ext.zero3.init_context import after_first_sharding, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
+_gather_patches, _module_patches = Patches(), Patches()
 _engine_numbers = itertools.count()
 _announced: set[str] = set()
 _sharded_groups: set[tuple[int, ...]] = set()
@@ -32,22 +34,27 @@ def switch_on(settings: Settings) -> None:
     """Gathering is process-wide, since its callers name no engine. The latest section decides."""
     comm.set_slow_rank_warning(settings.slow_rank_warning)
     if not (settings.enabled and settings.gather.enabled):
-        _use_gather(_STOCK_GATHER)
+        _restore_gather()
         return
     compat.check_release()
     gather.configure(settings.gather)
-    _use_gather(gather.GatheredParameters)
+    if not _gather_patches:
+        _gather_patches.rebind(_STOCK_GATHER, gather.GatheredParameters)
 
 
 def switch_off() -> None:
-    _use_gather(_STOCK_GATHER)
-    sharding.restore_module()
+    _restore_gather()
+    _module_patches.undo()
     _announced.clear()
 
 
-def _use_gather(wanted: type) -> None:
-    if deepspeed.zero.GatheredParameters is not wanted:
-        rebind(deepspeed.zero.GatheredParameters, wanted)
+def _restore_gather() -> None:
+    if _gather_patches:
+        _gather_patches.undo()
+        # DeepSpeed loads some of its modules late, and those have copied the patched name.
+        for module, name in names_for(gather.GatheredParameters):
+            if module.__name__.startswith("deepspeed."):
+                Patches().set(module, name, _STOCK_GATHER)
 
 
 def begin_sharding(context: Any, settings: Settings) -> None:
@@ -55,8 +62,8 @@ def begin_sharding(context: Any, settings: Settings) -> None:
     switch_on(settings)
     if not settings.enabled:
         return
-    if settings.pipeline.enabled:
-        sharding.shard_stages_separately()
+    if settings.pipeline.enabled and not _module_patches:
+        sharding.shard_stages_separately(_module_patches)
     if context.enabled and (ranks := tuple(sharding_ranks(context))) not in _sharded_groups:
         _sharded_groups.add(ranks)
         after_first_sharding(context, functools.partial(StartupCheck(f"sharding{hash(ranks)}", settings).verify, ranks))
@@ -77,7 +84,8 @@ def build_engine(
     compat.check_release()
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
-    check = StartupCheck(f"engine{next(_engine_numbers)}", settings)
+    check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
+    check.verify_if_all_arrive()
     if settings.pipeline.stages is not None:
         check.verify(range(dist.get_world_size()))
         stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
@@ -93,6 +101,8 @@ def build_engine(
         active.append(f"pipeline ({engine.schedule_name}{', overlap' * settings.pipeline.overlap})")
     elif settings.pipeline.schedule and not isinstance(engine.module, deepspeed.PipelineModule):
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
+    if not isinstance(engine, PipelineEngine):
+        refuse_unfreezing(engine)
     active += memory.attach(engine, settings)
     if settings.timeout is not None:
         comm.set_job_timeout(settings.timeout)

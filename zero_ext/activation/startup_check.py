@@ -3,11 +3,13 @@
 A rank without the plugin joins none of our collectives, so the check goes through the job's
 key-value store. Ranks announce themselves before one of DeepSpeed's own collective calls and look
 after it. By then every rank has arrived, however slow it was to start, so a short wait is enough.
+If all ranks arrive soon enough, they also compare before DeepSpeed has touched the model.
 Only the first rank reads all the announcements, which keeps the store's work linear in the ranks.
 """
 
 import contextlib
 import json
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
@@ -21,44 +23,65 @@ from zero_ext.config import Settings
 from zero_ext.errors import ConfigError
 
 _PASSED = "passed"
+# Ranks that differ in these run different numbers of collectives, or average gradients with the wrong weights.
+_DEEPSPEED_KEYS = {
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "zero_optimization.stage",
+    "fp16.enabled",
+    "bf16.enabled",
+    "communication_data_type",
+}
 _LINGER = timedelta(seconds=5)
 
 
 class StartupCheck:
-    def __init__(self, occasion: str, settings: Settings) -> None:
+    def __init__(self, occasion: str, settings: Settings, config: Mapping[str, Any] | None = None) -> None:
         self._store = comm.job_store(occasion)
         self._timeout = settings.startup_timeout
+        self._patience = self._timeout
         self._rank = dist.get_rank()
         self._passed: list[set[int]] = []
         # Where a node keeps its reports is its own business.
         compared = settings.model_dump(exclude={"watch": {"report_dir"}})
-        facts = {"version": zero_ext.__version__, **dict(flattened(compared))}
-        self._store.set(f"facts/{self._rank}", json.dumps(facts, sort_keys=True))
+        facts = {"version": zero_ext.__version__, **dict(_flattened(compared))}
+        facts |= {key: value for key, value in _flattened(config or {}) if key in _DEEPSPEED_KEYS}
+        self._store.set(f"facts/{self._rank}", json.dumps(facts, sort_keys=True, default=str))
+
+    def verify_if_all_arrive(self) -> None:
+        """Before any collective, a rank that is absent may only be slow, so that is no error yet."""
+        started = time.monotonic()
+        self._decide(range(dist.get_world_size()), "early verdict", all_have_met=False)
+        self._patience = max(self._timeout - (time.monotonic() - started), min(self._timeout, _LINGER.seconds))
 
     def verify(self, ranks: Sequence[int]) -> None:
         """Each of ``ranks`` that has the plugin must call this with the same ``ranks``."""
-        if len(ranks) == 1 or set(ranks) in self._passed:
-            return
-        get_accelerator().synchronize()  # a device collective has met its peers only once it has run
-        key = f"verdict/{hash(tuple(ranks)):x}"
-        with comm.slow_wait("zero_ext's start-up check", ranks):
-            verdict = self._judge(ranks, key) if self._rank == ranks[0] else self._await_verdict(ranks, key)
-        if verdict != _PASSED:
-            raise ConfigError(verdict)
-        self._passed.append(set(ranks))
+        if set(ranks) not in self._passed:
+            get_accelerator().synchronize()  # a device collective has met its peers only once it has run
+            self._decide(ranks, f"verdict/{hash(tuple(ranks)):x}", all_have_met=True)
+            self._passed.append(set(ranks))
 
-    def _judge(self, ranks: Sequence[int], key: str) -> str:
-        absent = self._absent(ranks)
-        verdict = self._describe_absence(absent) if absent else self._compare(ranks)
-        self._store.set(key, verdict)
-        if verdict != _PASSED:  # this rank may host the store, and is about to raise
+    def _decide(self, ranks: Sequence[int], key: str, all_have_met: bool) -> None:
+        if len(ranks) == 1:
+            return
+        judges = self._rank == ranks[0]
+        with comm.slow_wait("zero_ext's start-up check", ranks):
+            if absent := self._absent(ranks if judges else ranks[:1]):
+                verdict = self._describe_absence(absent) if all_have_met else _PASSED
+            else:
+                verdict = self._compare(ranks) if judges else self._await_verdict(key)
+            if judges:
+                self._store.set(key, verdict)
+        if verdict == _PASSED:
+            return
+        if judges:  # it may host the store, which the others must read before it exits
             with contextlib.suppress(RuntimeError):
                 self._store.wait([f"{key}/read/{rank}" for rank in set(ranks[1:]) - set(absent)], _LINGER)
-        return verdict
+        raise ConfigError(verdict)
 
-    def _await_verdict(self, ranks: Sequence[int], key: str) -> str:
-        if absent := self._absent(ranks[:1]):
-            return self._describe_absence(absent)
+    def _await_verdict(self, key: str) -> str:
         self._store.wait([key], comm.job_timeout() + timedelta(seconds=self._timeout))
         if (verdict := self._store.get(key).decode()) != _PASSED:
             self._store.set(f"{key}/read/{self._rank}", "yes")
@@ -66,7 +89,7 @@ class StartupCheck:
 
     def _absent(self, ranks: Sequence[int]) -> list[int]:
         try:
-            self._store.wait([f"facts/{rank}" for rank in ranks], timedelta(seconds=self._timeout))
+            self._store.wait([f"facts/{rank}" for rank in ranks], timedelta(seconds=self._patience))
         except RuntimeError:
             return [rank for rank in ranks if not self._store.check([f"facts/{rank}"])]
         return []
@@ -75,20 +98,20 @@ class StartupCheck:
         return (
             f"zero_ext is active on rank {self._rank}, but {comm.named_ranks(absent)} did not start it within "
             f"{self._timeout:g} s. Install it on every node, give all the same config, and see that none "
-            "sets ZERO_EXT_DISABLE."
+            "sets ZERO_EXT_DISABLE. If a rank is only slow to reach initialize, raise startup_timeout."
         )
 
     def _compare(self, ranks: Sequence[int]) -> str:
         facts = dict(zip(ranks, self._store.multi_get([f"facts/{rank}" for rank in ranks]), strict=True))
         if not (others := [rank for rank in ranks if facts[rank] != facts[self._rank]]):
             return _PASSED
-        found = differences({rank: json.loads(facts[rank]) for rank in (others[0], self._rank)})
+        found = _differences({rank: json.loads(facts[rank]) for rank in (others[0], self._rank)})
         return (
-            f"zero_ext differs on {comm.named_ranks(others)}: {found}. Every rank needs the same version and section."
+            f"the setup differs on {comm.named_ranks(others)}: {found}. Every rank needs the same version and config."
         )
 
 
-def differences(facts_of_two_ranks: Mapping[int, Mapping[str, Any]]) -> str:
+def _differences(facts_of_two_ranks: Mapping[int, Mapping[str, Any]]) -> str:
     (one, these), (other, those) = facts_of_two_ranks.items()
     return "; ".join(
         f"{key} is {these.get(key)!r} on rank {one} and {those.get(key)!r} on rank {other}"
@@ -97,6 +120,6 @@ def differences(facts_of_two_ranks: Mapping[int, Mapping[str, Any]]) -> str:
     )
 
 
-def flattened(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flattened(keys: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in keys.items():
-        yield from flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, Mapping) else [(f"{prefix}{key}", value)]

@@ -5,7 +5,7 @@ import json
 import sys
 
 from zero_ext.cli.text import count
-from zero_ext.config import SECTION, near_misses, parse_section, read_config
+from zero_ext.config import SECTION, VARIABLE, near_misses, parse_section, read_config, settings_from_environment
 from zero_ext.errors import ConfigError
 
 
@@ -23,13 +23,19 @@ def run(args: argparse.Namespace) -> int:
         print(f"warning: {message}", file=sys.stderr)
 
     errors = []
-    if SECTION not in config:
-        print(f'There is no "{SECTION}" section, so DeepSpeed runs untouched. Add "{SECTION}": {{}} for the defaults.')
+    try:
+        settings = parse_section(config[SECTION]) if SECTION in config else settings_from_environment()
+    except ConfigError as error:
+        errors += str(error).splitlines()
     else:
-        try:
-            print(json.dumps({SECTION: parse_section(config[SECTION]).model_dump()}, indent=2), flush=True)
-        except ConfigError as error:
-            errors += str(error).splitlines()
+        if settings is None:
+            print(
+                f'There is no "{SECTION}" section, so DeepSpeed runs untouched. Add "{SECTION}": {{}} for the defaults.'
+            )
+        else:
+            if SECTION not in config:
+                print(f'There is no "{SECTION}" section, so the variable {VARIABLE} decides.', file=sys.stderr)
+            print(json.dumps({SECTION: settings.model_dump()}, indent=2), flush=True)
 
     from zero_ext.cli.deepspeed_parser import refusal_of
 

@@ -8,20 +8,33 @@ from zero_ext.config.settings import (
     WatchSettings,
     parse_section,
 )
-from zero_ext.config.source import SECTION, near_misses, read_config, settings_in
+from zero_ext.config.source import (
+    SECTION,
+    VARIABLE,
+    effective_settings,
+    near_misses,
+    read_config,
+    settings_from_environment,
+    settings_in,
+    shell_safe,
+)
 from zero_ext.config.values import format_bytes, parse_bytes
 
 __all__ = [
     "SECTION",
+    "VARIABLE",
     "CacheSettings",
     "GatherSettings",
     "PipelineSettings",
     "Settings",
     "WatchSettings",
+    "effective_settings",
     "format_bytes",
     "near_misses",
     "parse_bytes",
     "parse_section",
     "read_config",
+    "settings_from_environment",
     "settings_in",
+    "shell_safe",
 ]

@@ -1,9 +1,11 @@
 """Reads a DeepSpeed config in any form that DeepSpeed takes, and finds the section in it."""
 
 import base64
+import contextlib
 import difflib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,10 +13,11 @@ from typing import Any
 import hjson
 
 from zero_ext.config.settings import Settings, parse_section
-from zero_ext.config.values import letters_of
+from zero_ext.config.values import letters_of, parse_flag
 from zero_ext.errors import ConfigError, warn
 
 SECTION = "zero_ext"
+VARIABLE = "ZERO_EXT"
 
 
 def read_config(config: Any) -> Mapping[str, Any]:
@@ -70,7 +73,43 @@ def near_misses(config: Mapping[str, Any]) -> list[str]:
 
 
 def settings_in(config: Mapping[str, Any]) -> Settings | None:
-    """The section's settings, or None if there is no section."""
+    """The settings of the section or, without one, of the environment variable. None if there is neither."""
     for message in near_misses(config):
         warn(message)
-    return parse_section(config[SECTION]) if SECTION in config else None
+    return parse_section(config[SECTION]) if SECTION in config else settings_from_environment()
+
+
+def effective_settings(config: Any) -> Settings:
+    """What ``zero_ext.initialize`` goes by, for a DeepSpeed config in any form."""
+    return settings_in(read_config(config)) or Settings()
+
+
+def settings_from_environment() -> Settings | None:
+    """The variable holds ``1`` or ``0``, or the section as JSON, perhaps in base64."""
+    if not (text := os.getenv(VARIABLE, "").strip()):
+        return None
+    try:
+        return parse_section(_section_in(text))
+    except ValueError as error:
+        raise ConfigError(f"the environment variable {VARIABLE}={text} is not valid:\n{error}") from None
+
+
+def shell_safe(value: str) -> str:
+    """A value of the variable with the same meaning, in characters that no shell or launcher changes."""
+    value = value.strip()
+    if len(value) > 1 and value[0] == value[-1] == "'":  # as written in .deepspeed_env
+        value = value[1:-1].strip()
+    return value if re.fullmatch(r"[\w=-]*", value) else base64.urlsafe_b64encode(value.encode()).decode()
+
+
+def _section_in(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return parse_flag(text)
+    if not text.startswith("{"):
+        with contextlib.suppress(ValueError):
+            text = base64.urlsafe_b64decode(text).decode()
+    try:
+        return json.loads(text, object_pairs_hook=_without_duplicates)
+    except (ValueError, RecursionError) as error:
+        example = f"{VARIABLE}='" + '{"pipeline": {"stages": 2}}' + "'"
+        raise ValueError(f"give 1, or the section as JSON, as in {example} ({error}).") from None

@@ -18,6 +18,8 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import debug
 from torch.utils._pytree import tree_map_only
 
+from zero_ext.patching import patches_of
+
 REQUIRED = ("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK", "deepspeed.utils.debug:param_names")
 
 _OWNED_HOOKS = "_zero_ext_gradient_hooks"
@@ -136,4 +138,5 @@ def _own_release_cache(coordinator: Any) -> None:
     profiled = getattr(type(coordinator), _RELEASE_CACHE, None)
     shared = inspect.getclosurevars(profiled).nonlocals.get("func") if inspect.isfunction(profiled) else None
     if shared is not None and hasattr(shared, "cache_info"):
-        setattr(coordinator, _RELEASE_CACHE, functools.cache(MethodType(shared.__wrapped__, coordinator)))
+        own = functools.cache(MethodType(shared.__wrapped__, coordinator))
+        patches_of(coordinator).set(coordinator, _RELEASE_CACHE, own)

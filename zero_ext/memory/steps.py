@@ -3,10 +3,10 @@
 The methods are replaced on the instance, so the class and all other engines stay as they are.
 """
 
-import functools
 from collections.abc import Callable
-from types import MethodType
 from typing import Any, Protocol
+
+from zero_ext.patching import patches_of
 
 # The one method that every engine calls once per optimizer step, on overflow too.
 # Plain engines call step() for each micro-batch, and pipelines never call it.
@@ -31,12 +31,14 @@ class Observer(Protocol):
 
 
 def observe(engine: Any, observer: Observer) -> None:
-    def optimizer_step(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    patches = patches_of(engine)
+
+    def optimizer_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
         observer.stepped(engine)
         return result
 
-    def entry_point(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def entry_point(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         observer.used()
         try:
             return stock(*args, **kwargs)
@@ -44,19 +46,16 @@ def observe(engine: Any, observer: Observer) -> None:
             observer.failed(engine, error)
             raise
 
-    def destroy(engine: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        # Each replacement is a cycle through the engine, and a destroyed engine must need no collector.
-        for name in (*entry_points, _OPTIMIZER_STEP, "destroy"):
-            vars(engine).pop(name, None)
+    def destroy(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        patches.undo()  # each patch is a cycle through the engine, and a destroyed engine must need no collector
         observer.destroyed(engine)
         return stock(*args, **kwargs)
 
     # Our own pipeline engine reports its errors itself, and a wrapper would hold its data for the whole step.
-    entry_points = [*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(engine, name))]
-    for name in entry_points:
-        _replace(engine, name, entry_point)
-    _replace(engine, _OPTIMIZER_STEP, optimizer_step)
-    _replace(engine, "destroy", destroy)
+    for name in (*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(engine, name))):
+        patches.wrap(engine, name, entry_point)
+    patches.wrap(engine, _OPTIMIZER_STEP, optimizer_step)
+    patches.wrap(engine, "destroy", destroy)
     vars(engine)[_OBSERVER] = observer
 
 
@@ -66,14 +65,3 @@ def observer_of(engine: Any) -> Any:
 
 def _is_stock(engine: Any, name: str) -> bool:
     return getattr(getattr(type(engine), name, None), "__module__", "").startswith("deepspeed.")
-
-
-def _replace(engine: Any, name: str, replacement: Callable[..., Any]) -> None:
-    own = vars(engine).get(name)
-
-    @functools.wraps(getattr(type(engine), name))
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # Looked up at each call, so that a library that patches the class later is still heard.
-        return replacement(self, own or MethodType(getattr(type(self), name), self), *args, **kwargs)
-
-    vars(engine)[name] = MethodType(method, engine)

@@ -11,6 +11,7 @@ from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import Init
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 
+from zero_ext.patching import Patches
 from zero_ext.zero3.params import Sharded, is_pinned
 
 REQUIRED = (
@@ -31,45 +32,34 @@ class EngineWatch:
 
     def __init__(self, step_aside: StepAside, store: Callable[[Sharded], None]) -> None:
         self._step_aside, self._store = step_aside, store
-        self._replaced: list[tuple[type, str, Any, Any]] = []
-        self._wrap = functools.cache(self._wrap_event)
-        self._wrap_partition = functools.cache(self._spare_pinned)
+        self._patches = Patches()
 
     def start(self) -> None:
         for owner, name, rewrite in _events():
-            self._replace(owner, name, self._wrap(vars(owner)[name], rewrite))
-        self._replace(Init, "_partition", self._wrap_partition(Init._partition))
+            self._patches.wrap(owner, name, functools.partial(self._event, rewrite))
+        self._patches.wrap(Init, "_partition", self._partition)
 
     def stop(self) -> None:
-        while self._replaced:
-            owner, name, stock, ours = self._replaced.pop()
-            if vars(owner)[name] is ours:  # otherwise someone has wrapped ours, which is harmless when idle
-                setattr(owner, name, stock)
+        self._patches.undo()
 
-    def _replace(self, owner: type, name: str, ours: Any) -> None:
-        self._replaced.append((owner, name, vars(owner)[name], ours))
-        setattr(owner, name, ours)
+    def _event(self, rewrite: str | None, stock: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self._step_aside(owner.module, rewrite):
+            return stock(owner, *args, **kwargs)
 
-    def _wrap_event(self, stock: Callable[..., Any], rewrite: str | None) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def event(owner: Any, *args: Any, **kwargs: Any) -> Any:
-            with self._step_aside(owner.module, rewrite):
-                return stock(owner, *args, **kwargs)
-
-        return event
-
-    def _spare_pinned(self, stock: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(stock)
-        def partition(
-            init: Init, param_list: Any, force: bool = False, has_been_updated: bool = False, **rest: Any
-        ) -> None:
-            for param in param_list:
-                if not is_pinned(param):
-                    stock(init, [param], force, has_been_updated, **rest)
-                elif has_been_updated:
-                    self._store(param)
-
-        return partition
+    def _partition(
+        self,
+        stock: Callable[..., None],
+        init: Init,
+        param_list: Any,
+        force: bool = False,
+        has_been_updated: bool = False,
+        **rest: Any,
+    ) -> None:
+        for param in param_list:
+            if not is_pinned(param):
+                stock(init, [param], force, has_been_updated, **rest)
+            elif has_been_updated:
+                self._store(param)
 
 
 def _events() -> Iterator[tuple[type, str, str | None]]:

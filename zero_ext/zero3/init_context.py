@@ -6,6 +6,8 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters
 
+from zero_ext.patching import Patches
+
 
 def sharding_ranks(context: Any) -> list[int]:
     return dist.get_process_group_ranks(context.ds_process_group or dist.group.WORLD)
@@ -17,10 +19,12 @@ def after_first_sharding(context: Any, action: Callable[[], None]) -> None:
         action()
         return
 
-    def shard_and_act(parameter: Any) -> None:
-        del context._zero_init_param
-        context._zero_init_param(parameter)
+    patches = Patches()
+
+    def shard_and_act(stock: Callable[[Any], None], parameter: Any) -> None:
+        patches.undo()
+        stock(parameter)
         action()
 
     if hasattr(partition_parameters.Init, "_zero_init_param"):
-        context._zero_init_param = shard_and_act
+        patches.wrap(context, "_zero_init_param", shard_and_act)

@@ -11,21 +11,13 @@ from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.zero import partition_parameters
 
 from zero_ext.comm import accelerator_device
+from zero_ext.patching import Patches
 
-_stock_methods: dict[str, Any] = {}
 
-
-def shard_stages_separately() -> None:
+def shard_stages_separately(patches: Patches) -> None:
     """Let a pipeline module be built under ``zero.Init``, whose group would span stages with different layers."""
-    if not _stock_methods:
-        for method in (_build, _count_layer_params, _synchronize_tied_weights):
-            stock = _stock_methods[method.__name__] = getattr(PipelineModule, method.__name__)
-            setattr(PipelineModule, method.__name__, functools.partialmethod(method, stock))
-
-
-def restore_module() -> None:
-    while _stock_methods:
-        setattr(PipelineModule, *_stock_methods.popitem())
+    for wrapper in (_build, _count_layer_params, _synchronize_tied_weights):
+        patches.wrap(PipelineModule, wrapper.__name__, wrapper)
 
 
 @contextmanager
@@ -41,7 +33,7 @@ def _in_place_of_open_context(replacement: Any) -> Iterator[None]:
         partition_parameters.restore_init_context()
 
 
-def _build(module: Any, stock: Callable[[Any], None]) -> None:
+def _build(stock: Callable[[Any], None], module: Any) -> None:
     if not partition_parameters.top_level_context:
         return stock(module)
     context, group = copy.copy(partition_parameters.top_level_context), module.mpu().get_data_parallel_group()
@@ -53,13 +45,13 @@ def _build(module: Any, stock: Callable[[Any], None]) -> None:
         stock(module)
 
 
-def _count_layer_params(module: Any, stock: Callable[[Any], list[int]]) -> list[int]:
+def _count_layer_params(stock: Callable[[Any], list[int]], module: Any) -> list[int]:
     """A sharded parameter has no elements, so layers are counted unsharded, one at a time."""
     with _in_place_of_open_context(None):
         return stock(module)
 
 
-def _synchronize_tied_weights(module: Any, stock: Callable[[Any], None] | None = None) -> None:
+def _synchronize_tied_weights(stock: Callable[[Any], None] | None, module: Any) -> None:
     pairs = module.get_tied_weights_and_groups()
     if stock and not any(hasattr(weight, "ds_id") for weight, _ in pairs):
         return stock(module)
@@ -70,7 +62,7 @@ def _synchronize_tied_weights(module: Any, stock: Callable[[Any], None] | None =
         weight.ds_tensor.copy_(shard)
 
 
-synchronize_tied_shards = _synchronize_tied_weights
+synchronize_tied_shards = functools.partial(_synchronize_tied_weights, None)
 
 
 def sharded_beyond_stage(module: Any) -> bool:
