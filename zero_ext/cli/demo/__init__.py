@@ -37,17 +37,24 @@ def run(args: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text").write_text(text, encoding="utf-8")
         results = _launch(Path(folder), args.steps)
-    rows: list[tuple[str, ...]] = [
-        ("job", "engine", "first loss", "last loss", "peak memory", "held after a step", "step time")
-    ]
-    for result in sorted(results, key=lambda result: result["job"] != "pipeline"):
-        losses = (f"{loss:.4f}" for loss in result["losses"])
-        memory = map(format_bytes, (result["peak"], result["held"]))
-        rows.append((result["job"], result["engine"], *losses, *memory, f"{1e3 * result['seconds']:.0f} ms"))
-    print(f"\n{table(rows, text_columns=2)}\n")
-    print("Memory is the worst rank's tensor bytes, above the weights and the optimizer state. Time is the median.")
-    print("The ZeRO-3 job gathers the whole model in every step, to update a moving average of its weights.")
+    size = format_bytes(next(result["size"] for result in results if result["job"] == "ZeRO-3"))
+    print(f"\n{_table(results, 'pipeline', 'peak memory', 'held after a step', 'step time')}")
+    print(f"\n{_table(results, 'ZeRO-3', 'peak while saving', 'held after saving', 'time to save')}\n")
+    print(
+        "Memory is the worst rank's tensor bytes, above the weights and the optimizer state. Step time is the median."
+    )
+    print(f"The ZeRO-3 job saves {size} of weights. Stock gathers them all, and zero_ext streams the same values.")
     return 0
+
+
+def _table(results: list[dict[str, Any]], job: str, *measures: str) -> str:
+    rows: list[tuple[str, ...]] = [("job", "engine", "first loss", "last loss", *measures)]
+    for result in results:
+        if result["job"] == job:
+            losses = (f"{loss:.4f}" for loss in result["losses"])
+            memory = map(format_bytes, (result["peak"], result["held"]))
+            rows.append((job, result["engine"], *losses, *memory, f"{1e3 * result['seconds']:.0f} ms"))
+    return table(rows, text_columns=2)
 
 
 def _python_documentation() -> str:

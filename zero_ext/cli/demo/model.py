@@ -37,11 +37,11 @@ class Block(nn.Module):
         return hidden + self.mix(hidden)
 
 
-def layers() -> list[nn.Module]:
+def layers(blocks: int = BLOCKS) -> list[nn.Module]:
     """The same weights on every call."""
     torch.manual_seed(0)
     head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY))
-    return [Embedding(), *(Block() for _ in range(BLOCKS)), head]
+    return [Embedding(), *(Block() for _ in range(blocks)), head]
 
 
 def next_word_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
