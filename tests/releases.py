@@ -1,4 +1,7 @@
-"""Runs the tests against each supported DeepSpeed release: ``python -m tests.releases [--older] [PYTEST ARGS]``."""
+"""Runs tests on other releases than the installed ones: ``python -m tests.releases [--older | --hf] [PYTEST ARGS]``.
+
+By default it runs them on each supported DeepSpeed release.
+"""
 
 import argparse
 import os
@@ -7,13 +10,14 @@ import sys
 import tempfile
 
 RELEASES = ("0.18.9", "0.19.9", "0.20.3")
+OLDEST_HF = ("transformers==5.26.0", "peft==0.21.3", "trl==1.17.1")  # pyproject.toml declares these
 
 
-def passes_on(release, pytest_arguments):
-    """The release goes in front of the installed one, which supplies its dependencies."""
-    print(f"DeepSpeed {release}", flush=True)
+def passes_on(requirements, pytest_arguments):
+    """The releases go in front of the installed ones, which supply their dependencies."""
+    print(*requirements, flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        install = ["pip", "install", "--quiet", "--no-deps", "--target", folder, f"deepspeed=={release}"]
+        install = ["pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder, *requirements]
         subprocess.run([sys.executable, "-m", *install], check=True)
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
         command = [sys.executable, "-m", "pytest", *pytest_arguments]
@@ -22,7 +26,13 @@ def passes_on(release, pytest_arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--older", action="store_true", help="leave out the newest release")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--older", action="store_true", help="leave out the newest DeepSpeed release")
+    add("--hf", action="store_true", help="run the tests marked hf_releases on the oldest Transformers, PEFT and TRL")
     args, rest = parser.parse_known_args()
-    failed = [release for release in (RELEASES[:-1] if args.older else RELEASES) if not passes_on(release, rest)]
-    sys.exit(f"Failed on DeepSpeed {', '.join(failed)}" if failed else 0)
+    if args.hf:
+        sets, rest = [OLDEST_HF], ["-m", "hf_releases", *rest]
+    else:
+        sets = [(f"deepspeed=={release}",) for release in (RELEASES[:-1] if args.older else RELEASES)]
+    failed = [" ".join(requirements) for requirements in sets if not passes_on(requirements, rest)]
+    sys.exit(f"Failed on {', '.join(failed)}" if failed else 0)

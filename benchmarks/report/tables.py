@@ -53,6 +53,12 @@ COLUMNS = {
         *_TIME,
     ),
     "hugging_face": (*_WHO, _COUNT, *_PEAK, _HELD, *_TIME),
+    "weights": (
+        *_WHO,
+        Column("Rise of host memory (MB)", "peak_bytes", _megabytes),
+        Column("The rank's share, or a file (MB)", "unit_bytes", _megabytes),
+        Column("Ratio", "units", _ratio),
+    ),
     "gather": (
         Column("Parameters", "workload"),
         Column("Mode", "mode"),

@@ -58,10 +58,16 @@ def _zero(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
         yield _at_most(f"ZeRO-3's state over ZeRO-0's, {row['workload']}", row["state_ratio"], 0.55)
 
 
+def _weights(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    for row in _where(rows, contender="zero_ext"):
+        unit = "the rank's share" if row["workload"].startswith("load") else "one file"
+        yield _at_most(f"host memory over {unit}, {row['workload']}", row["units"], 1.25)
+
+
 def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     for row in rows:
         yield _at_most(f"growth of live tensor bytes, {row['workload']}", row["live_growth_bytes"], 0)
         yield _at_most(f"growth of RSS in percent, {row['workload']}", 100 * row["resident_growth"], 1)
 
 
-_RULES = {"speed": _speed, "memory": _memory, "depth": _depth, "zero": _zero, "soak": _soak}
+_RULES = {"speed": _speed, "memory": _memory, "depth": _depth, "zero": _zero, "weights": _weights, "soak": _soak}
