@@ -48,3 +48,28 @@ def in_files(folder):
     from safetensors.torch import load_file
 
     return {name: tensor for file in folder.glob("*.safetensors") for name, tensor in load_file(file).items()}
+
+
+def examples(count):
+    generator = torch.Generator().manual_seed(count)
+    for _ in range(count):
+        ids = torch.randint(3, VOCABULARY, (int(torch.randint(6, 14, (), generator=generator)),), generator=generator)
+        prompt = int(torch.randint(1, 5, (), generator=generator))
+        yield {"input_ids": ids.tolist(), "labels": [-100] * prompt + ids[prompt:].tolist()}
+
+
+def padded(rows):
+    def pad(key, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(row[key]) for row in rows], True, value)
+
+    batch = {"input_ids": pad("input_ids", 0), "attention_mask": (pad("input_ids", 0) != 0).long()}
+    return batch | ({"labels": pad("labels", -100)} if "labels" in rows[0] else {})
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w3"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", bos_token="w1", eos_token="w2")

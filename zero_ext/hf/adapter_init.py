@@ -22,22 +22,15 @@ from zero_ext import patching
 from zero_ext.hf import stored
 
 
+@functools.cache
 def watch_peft() -> None:
-    """A model that has all its weights is not affected."""
-    if not hasattr(BaseTuner.inject_adapter, "lends_weights"):
-        stock = BaseTuner.inject_adapter
-
-        @functools.wraps(stock)
-        def inject_adapter(tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            return _inject(functools.partial(stock, tuner, model, *args, **kwargs), tuner, model)
-
-        inject_adapter.lends_weights = True  # type: ignore[attr-defined]
-        BaseTuner.inject_adapter = inject_adapter
+    """It lasts, since the model may be wrapped at any time. A model that has its weights is not affected."""
+    patching.Patches().wrap(BaseTuner, "inject_adapter", _inject)
 
 
-def _inject(stock: Callable[[], Any], tuner: Any, model: nn.Module) -> Any:
+def _inject(stock: Callable[..., Any], tuner: Any, model: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if not stored.unread(model):
-        return stock()
+        return stock(tuner, model, *args, **kwargs)
     wrap = tuner._create_and_replace
 
     def wrap_with_weights(*args: Any, **kwargs: Any) -> Any:
@@ -45,7 +38,7 @@ def _inject(stock: Callable[[], Any], tuner: Any, model: nn.Module) -> Any:
             return wrap(*args, **kwargs)
 
     with patching.overridden(tuner, _create_and_replace=wrap_with_weights):
-        result = stock()
+        result = stock(tuner, model, *args, **kwargs)
     for module in model.modules():
         if isinstance(module, ModulesToSaveWrapper):  # a saved adapter may be loaded into these copies next
             stored.fill(stored.unread(module.modules_to_save), "cpu")

@@ -6,7 +6,6 @@ import importlib.util
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
-from unittest import mock
 
 import torch
 import transformers
@@ -38,7 +37,7 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
     base = transformers.PreTrainedModel
     load_headers = staticmethod(functools.partial(_load_headers, base._load_pretrained_model, sources))
     with (
-        mock.patch.object(base, "_load_pretrained_model", load_headers),
+        patching.overridden(base, _load_pretrained_model=load_headers),
         # With a ZeRO-3 config in force, Transformers would shard every weight over all ranks.
         patching.overridden(hf_deepspeed, _hf_deepspeed_config_weak_ref=None),
     ):

@@ -4,7 +4,6 @@ The parent's loop, data sharding, optimizer, scheduler and checkpoints stay as t
 overridden, since the private ones change between releases.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +27,7 @@ class Trainer(transformers.Trainer):
         self._starter = EngineStarter(self)
         self._steps: PooledSteps | None = None
         if self.is_deepspeed_enabled:
-            self.accelerator.prepare = functools.partial(self._starter.prepare, self.accelerator.prepare)
+            patching.Patches().wrap(self.accelerator, "prepare", self._starter.prepare)
         elif isinstance(self.model, torch.nn.Module):
             loading.read_whole(self.model)
         if self._starter.stages:

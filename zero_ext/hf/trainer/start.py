@@ -11,7 +11,7 @@ from transformers.integrations.deepspeed import deepspeed_init
 
 import zero_ext
 from zero_ext import patching
-from zero_ext.config import settings_in
+from zero_ext.config import effective_settings
 from zero_ext.errors import ConfigError
 
 
@@ -19,8 +19,8 @@ class EngineStarter:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         plugin = trainer.accelerator.state.deepspeed_plugin if trainer.is_deepspeed_enabled else None
-        settings = settings_in(plugin.deepspeed_config if plugin else {})
-        self.stages = settings.pipeline.stages if settings and settings.enabled and settings.pipeline.enabled else None
+        settings = effective_settings(plugin.deepspeed_config if plugin else {})
+        self.stages = settings.pipeline.stages if settings.enabled and settings.pipeline.enabled else None
         self._built: Any = None  # the results of initialize, for a pipeline
 
     def prepare(self, stock_prepare: Callable[..., Any], *objects: Any, **kwargs: Any) -> Any:

@@ -3,13 +3,14 @@
 Each gets the loss that it would have on its own rank, so the step is the one that data parallelism would take.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from zero_ext import patching
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 
 _NUM_ITEMS = "num_items_in_batch"
@@ -50,14 +51,10 @@ class PooledSteps:
         by_rank = dict(zip(self._ranks.side.ranks, results, strict=True)) if results else {}
         return self._ranks.share(by_rank)[self._ranks.side.rank]
 
-    @contextmanager
-    def _losses_from(self, run: Run) -> Iterator[None]:
-        module = self._engine.module
-        module.compute_loss = lambda model, batch: run(model, batch, batch.pop(_NUM_ITEMS, None))
-        try:
-            yield
-        finally:
-            module.compute_loss = None
+    def _losses_from(self, run: Run) -> AbstractContextManager[None]:
+        return patching.overridden(
+            self._engine.module, compute_loss=lambda model, batch: run(model, batch, batch.pop(_NUM_ITEMS, None))
+        )
 
 
 def _micro_batch(inputs: Mapping[str, Any], num_items: Any) -> dict[str, Any]:
