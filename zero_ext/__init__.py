@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from zero_ext.memory import memory_stats, release_memory
     from zero_ext.pipe import (
         CrossEntropyLoss,
+        LossSum,
         PipelineEngine,
         PipelineModule,
         PipelineOutOfMemoryError,
@@ -31,6 +32,7 @@ __all__ = [
     "CrossEntropyLoss",
     "GatherError",
     "GatheredParameters",
+    "LossSum",
     "PipelineEngine",
     "PipelineModule",
     "PipelineOutOfMemoryError",
@@ -55,6 +57,7 @@ _HOMES = {
     "memory": ("memory_stats", "release_memory"),
     "pipe": (
         "CrossEntropyLoss",
+        "LossSum",
         "DualPipeVEngine",
         "PipelineEngine",
         "PipelineModule",

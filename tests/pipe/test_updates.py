@@ -51,7 +51,7 @@ def test_zb1p_across_nodes(ranks, nodes):
     """A mock of the launcher's node numbers. With two replicas, only the first has its stages on two nodes."""
     os.environ["CROSS_RANK"] = nodes[dist.get_rank()]
     trial = Trial("zb1p", ranks=ranks, overlap=True, tied=True, clip=0.3)
-    assert trial.engine._placement.slow_link_to == ranks // 2
+    assert trial.engine._wiring.placement.slow_link_to == ranks // 2
     trial.run()
 
 

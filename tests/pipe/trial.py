@@ -208,6 +208,8 @@ class Trial:
 
     def reference_loss(self, data):
         losses = [self.loss_fn(self.reference(inputs), labels) for batches in data for inputs, labels in batches]
+        if isinstance(losses[0], zero_ext.LossSum):
+            return sum(loss.total for loss in losses) / sum(loss.count for loss in losses)
         return sum(losses) / len(losses)
 
     def step_reference(self, data):

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
     from zero_ext.pipe.chunked_loss import CrossEntropyLoss
     from zero_ext.pipe.data import SplitFetch, WholeBatch
     from zero_ext.pipe.engine import PipelineEngine
+    from zero_ext.pipe.loss import LossSum
     from zero_ext.pipe.module import PipelineModule
     from zero_ext.pipe.reporting import pipeline_stats
     from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
 __all__ = [
     "CrossEntropyLoss",
+    "LossSum",
     "PipelineEngine",
     "PipelineModule",
     "PipelineOutOfMemoryError",
@@ -29,6 +31,7 @@ __all__ = [
 
 _HOMES = {
     "CrossEntropyLoss": "chunked_loss",
+    "LossSum": "loss",
     "DualPipeVEngine": "engine",
     "PipelineEngine": "engine",
     "PipelineModule": "module",

@@ -2,11 +2,10 @@
 
 import dataclasses
 import functools
-import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,6 +15,7 @@ from deepspeed.runtime.torch_autocast import autocast_if_enabled
 from zero_ext import comm
 from zero_ext.config import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError
+from zero_ext.frozen import FrozenParameters
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, reporting, stock, support
 from zero_ext.pipe.checkpoint.methods import CheckpointMethods
@@ -23,25 +23,23 @@ from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
 from zero_ext.pipe.experts import survey_experts
 from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.optim import norm
-from zero_ext.pipe.optim.gradients import WholeGradients
+from zero_ext.pipe.optim.gradients import WholeGradients, tied_across_ranks
 from zero_ext.pipe.optim.sharded_gradients import MicroBatchReduction, StepReduction
 from zero_ext.pipe.optim.sharded_state import ShardedState
+from zero_ext.pipe.optim.tied_hooks import TiedHookCheck
 from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.plan.lowering import Program
 from zero_ext.pipe.plan.program import PlanOptions, proven_program
-from zero_ext.pipe.runtime import failure, last_resort, results, saved_tensors
+from zero_ext.pipe.runtime import results, saved_tensors
 from zero_ext.pipe.runtime.clock import Activity
+from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
 from zero_ext.pipe.runtime.executor import Executor, Step
-from zero_ext.pipe.runtime.failure import Failure
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 from zero_ext.pipe.runtime.results import LossAccumulator, Means
 from zero_ext.pipe.runtime.stage import Stage, stages_of
-from zero_ext.pipe.runtime.step_request import StepRequest, explain_difference
 from zero_ext.pipe.runtime.wiring import Wiring, connect
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
-
-_engine_numbers = itertools.count()
 
 
 class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
@@ -55,9 +53,8 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     ) -> None:
         stock.construct(self, *args, **kwargs)
         self._settings = settings or parse_section(self.config.get("zero_ext", {})).pipeline
-        self._number = next(_engine_numbers)
-        self._fatal_error: str | None = None
-        self._ranks_agree = False  # on the error that is being raised
+        self._frozen = FrozenParameters(self)
+        self._tied_hooks = TiedHookCheck()
         self._customisations = customisations.Watch()
         self.measures_gradient_norm = bool(self.monitor.enabled)  # even where no clipping needs it
         self.module.is_driven = True
@@ -69,10 +66,10 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self._loader = DeviceLoader(self.device)
         if verify:
             verify(list(range(dist.get_world_size())))
-        self._has_experts = bool(survey_experts(self.module)[0])
-        self._world = comm.world("a pipeline step")
         self._wiring = connect(self, placement, self._settings.overlap)
         self.clock = self._wiring.clock
+        independent = not (survey_experts(self.module)[0] or self.zero_optimization_partition_weights())
+        self._consensus = Consensus(self.clock, self.grid.data_parallel_id, independent)
         self.set_schedule(support.schedule_for(self.module, self._settings), self._settings.reduce)
         self._customisations.check(self)
 
@@ -105,9 +102,9 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             self.set_dataiterator(data)
         num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
         try:
-            with self._guarded() as interrupt:
+            with self._one_step() as interrupt:
                 request = StepRequest("train_batch", num_micro_batches, f"{self.schedule_name}, {self.reduce_mode}")
-                self._agree_to_start(request, self._check_can_train)
+                self._consensus.before_passes(request, self._check_can_train)
                 self._train(self.data_iterator if data is None else data, num_micro_batches, interrupt)
         finally:
             if is_spent(self.data_iterator):
@@ -136,8 +133,10 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         data, average = _one_of(data_iter, data), reduce_output is not None
         shared = bool(compute_loss and (bcast_loss or self.monitor.enabled))
         self.module.eval()
-        with self._guarded() as interrupt, torch.no_grad():
-            self._agree_to_start(StepRequest("eval_batch", num_micro_batches, None, "avg" if average else None, shared))
+        with self._one_step() as interrupt, torch.no_grad():
+            self._consensus.before_passes(
+                StepRequest("eval_batch", num_micro_batches, None, "avg" if average else None, shared)
+            )
             losses = LossAccumulator(
                 num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
             )
@@ -173,6 +172,8 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             raise ZeroExtError("train_batch needs an optimizer. Pass one to initialize, or name one in the config.")
         if not torch.is_grad_enabled():
             raise RuntimeError("train_batch() requires gradients enabled. Use eval_batch() instead.")
+        if problem := self._frozen.problem():
+            raise ZeroExtError(problem)
         self._customisations.check(self)
 
     def _train(self, data: Any, num_micro_batches: int, interrupt: DeferredInterrupt) -> None:
@@ -182,16 +183,18 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         if self.budget is not None:
             try:
                 self.budget.before_step(self, feed, num_micro_batches)
-            except ZeroExtError as error:
-                self._ranks_agree = not isinstance(error, comm.CommError)
+            except comm.CommError:
                 raise
+            except ZeroExtError as refusal:  # which it raises on every rank
+                self._consensus.raise_on_all([refusal])
         losses = LossAccumulator(
             num_micro_batches,
             additional_losses=self.module.get_additional_losses,
             typical_count=self._typical_count if stock.computes_in_fp16(self) else None,
         )
         step = self._step(True, feed, losses, interrupt)
-        means, _ = self._run(self._wiring, step, sends=True, averages=True)
+        with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
+            means, _ = self._run(self._wiring, step, sends=True, averages=True)
 
         self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
         factor = self._publish_loss(means, losses.scale)
@@ -203,12 +206,11 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self.timers("train_batch").stop()
 
         self.clock.begin(Activity.WAIT, self.stages[0].index, None)
-        late = Failure.noted(KeyboardInterrupt(), self.clock) if interrupt.is_pending else None
-        (urgency,) = self._world.max(failure.urgency(late))
+        errors = self._consensus.after_update(interrupt)
         self.clock.end_step(keep=True)
         reporting.after_training(self)
-        if urgency:
-            self._raise_together([failure.error_for_this_rank(urgency, late, self._world, stepped=True)])
+        if errors:
+            self._consensus.raise_on_all(errors)
 
     def _publish_loss(self, own: Means | None, scale: float) -> float:
         """Give every rank the step's loss. Returns the factor that a ``LossSum``'s gradients still lack."""
@@ -277,65 +279,26 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         except (Exception, KeyboardInterrupt) as error:
             executor.fail(error)
         self.clock.begin(Activity.WAIT, self.stages[0].index, None)
-        extremes = (digest, -digest) if averages and digest is not None else (-(2**32), -(2**32))
-        urgency, highest, lowest = self._world.max(failure.urgency(executor.failure), *extremes)
-        if not urgency and highest + lowest <= 0:
+        if not (errors := self._consensus.after_passes(executor.failure, digest if averages else None)):
             return means, logits
 
         del means, logits
-        errors = [
-            failure.error_for_this_rank(urgency, executor.failure, self._world) if urgency else ZeroExtError(_UNLIKE)
-        ]
         executor.failure = None
         step.feed.skip_rest()
         if step.feed.ran_out and step.feed.data is self.data_iterator:
             self.data_iterator = iter(())
         if step.training:
             step.gradients.drop()
-        self._raise_together(errors)
-
-    def _agree_to_start(self, request: StepRequest, check: Callable[[], None] = lambda: None) -> None:
-        mine = None
-        try:
-            if type(request.num_micro_batches) is not int or request.num_micro_batches < 1:
-                raise ValueError(
-                    f"num_micro_batches must be a whole number, 1 or more, and is {request.num_micro_batches!r}."
-                )
-            check()
-        except Exception as error:
-            mine = Failure.noted(error, self.clock)
-        digest = request.digest()
-        urgency, highest, lowest = self._world.max(failure.urgency(mine), digest, -digest)
-        if urgency:
-            self._raise_together([failure.error_for_this_rank(urgency, mine, self._world)])
-        if highest + lowest:
-            independent = not (self.zero_optimization_partition_weights() or self._has_experts)
-            if difference := explain_difference(self._world, request, self.grid.data_parallel_id, independent):
-                self._raise_together([difference])
-
-    def _raise_together(self, errors: list[BaseException]) -> NoReturn:
-        self._ranks_agree = True
-        raise errors.pop()  # a name for it in a frame would make a cycle through its traceback
+        self._consensus.raise_on_all(errors)
 
     @contextmanager
-    def _guarded(self) -> Iterator[DeferredInterrupt]:
-        """An error that the ranks did not agree on may have left some of them inside a collective."""
-        if self._fatal_error:
-            raise ZeroExtError(f"This engine cannot run after the error that it met earlier: {self._fatal_error}")
-        self._ranks_agree = False
-        self.clock.start_step()
-        with DeferredInterrupt() as interrupt:
-            try:
+    def _one_step(self) -> Iterator[DeferredInterrupt]:
+        try:
+            with self._consensus.step() as interrupt:
                 yield interrupt
-            except BaseException as error:
-                stock.stop_timers(self)
-                if not self._ranks_agree:
-                    self._fatal_error = repr(error)
-                    if isinstance(error, Exception):
-                        last_resort.end_job_unless_all_stop(error, f"zero_ext/stopped/{self._number}")
-                raise
-            finally:
-                self.clock.end_step(keep=False)
+        except BaseException:
+            stock.stop_timers(self)
+            raise
 
 
 class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
@@ -346,12 +309,6 @@ class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
         with overridden(self, is_last_stage=functools.partial(stock.PipelineEngine.is_last_stage, self)):
             self._active_phase = None
             super().__init__(*args, **kwargs)
-
-
-_UNLIKE = (
-    "The replicas' losses cannot be averaged, since they differ in shape, in the names of the additional "
-    "losses, or in being a LossSum. No optimizer step was taken."
-)
 
 
 def _one_of(data_iter: Any, data: Any) -> Any:

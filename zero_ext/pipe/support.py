@@ -66,7 +66,7 @@ def schedule_for(module: Any, settings: PipelineSettings) -> str:
 
 
 def reduce_mode(schedule: str, zero_stage: int, asked: str | None) -> str:
-    """When gradients are reduced. Unless the user says otherwise, ZeRO-2 and ZeRO-3 keep as little whole as they can."""
+    """When gradients are reduced. By default, ZeRO-2 and ZeRO-3 keep as little whole as they can."""
     needs_whole_stage = zero_stage == 3 and schedules.SCHEDULES[schedule].needs_split_backward
     if asked == "micro_batch" and zero_stage < 2:
         raise ConfigError(f"pipeline.reduce micro_batch needs ZeRO-2 or ZeRO-3. ZeRO-{zero_stage} reduces once a step.")
