@@ -13,6 +13,7 @@ from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, experts, stock, support
+from zero_ext.pipe.budget.keeper import MemoryBudget
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.optim import frozen
@@ -32,6 +33,10 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
     v_shaped = placement_of(module).v_shaped
     in_deepspeed = stock_classes[v_shaped]
     if feature := support.left_to_stock(module, config, int(parsed.zero_optimization_stage), settings):
+        if settings.memory_budget is not None:
+            raise ConfigError(
+                f"{feature} needs DeepSpeed's own pipeline executor, which has no memory_budget. Drop one."
+            )
         warn(
             f"the pipeline runs on DeepSpeed's own executor, because zero_ext's does not handle {feature}. "
             "It takes iterators only, and has stock's memory use and results."
@@ -46,7 +51,10 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
         experts.create_expert_groups(module, expert_sizes, parsed)
     frozen.fill_empty_groups(arguments)
     kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
-    return kind(settings=settings, verify=verify, **arguments)
+    engine = kind(settings=settings, verify=verify, **arguments)
+    if settings.memory_budget is not None:
+        engine.budget = MemoryBudget(engine, settings)
+    return engine
 
 
 def _refuse_together(module: Any, problem: str | None) -> None:

@@ -14,7 +14,8 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, ZeroExtError
-from zero_ext.hf.split import absent, layout, optimizer
+from zero_ext.hf.budget import choose_layout
+from zero_ext.hf.split import absent, optimizer
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
@@ -41,8 +42,10 @@ def split_arguments(
         with _failing_together(), _explained(model):
             anatomy = Anatomy(model)
             survey = Survey(model, device, dtype)
-        schedule, placement, partition = layout.choose(anatomy, settings, config)
-        settings = settings.model_copy(update={"schedule": schedule})
+        schedule, placement, partition = choose_layout(
+            model, anatomy.layers, settings, config, arguments.get("optimizer")
+        )
+        schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         _check_setup(config, parsed, settings, placement)
         with _failing_together(), _explained(model):
             survey.rehearse(partition)
@@ -59,6 +62,7 @@ def split_arguments(
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
     module = SplitModel(ownership, placement)
+    module.schedule_is_open = schedule_is_open  # a memory budget may still change it
     replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
     return {"model": module, **replaced}, settings
 

@@ -12,8 +12,6 @@ Step = Callable[[torch.Tensor], torch.Tensor]
 Gradients = list[torch.Tensor | None]  # of the hidden states, the weight and the bias
 
 _ALL = slice(None)
-# A tile has a quarter as many rows as the head is wide, so it is a quarter of the weight's size. Fewer rows
-# would make the products wait for memory.
 _FEWEST_ROWS, _MOST_ROWS = 32, 1024
 
 
@@ -145,8 +143,12 @@ def _zeros_for(kept: Operands, needs: Sequence[bool]) -> Gradients:
 def _tile_space(operands: Operands) -> torch.Tensor:
     """Its size does not depend on how many targets are ignored, so that a memory plan holds for any labels."""
     (tokens, width), classes = operands.hidden.shape, len(operands.weight)
-    rows = min(max(width // 4, _FEWEST_ROWS), _MOST_ROWS, max(tokens, 1))
-    return operands.weight.new_empty(max(rows * classes, tokens))
+    return operands.weight.new_empty(max(rows_per_tile(tokens, width) * classes, tokens))
+
+
+def rows_per_tile(tokens: int, width: int) -> int:
+    """A tile is a quarter of the weight's size. With fewer rows, the products would wait for memory."""
+    return min(max(width // 4, _FEWEST_ROWS), _MOST_ROWS, max(tokens, 1))
 
 
 def _spans(length: int, longest: int) -> Iterator[slice]:

@@ -24,6 +24,8 @@ class CrossEntropyLoss:
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:
             raise ConfigError(f"label_smoothing must be between 0 and 1, and is {label_smoothing!r}.")
         self.ignore_index, self.label_smoothing = ignore_index, float(label_smoothing)
+        self._layer: Any = None
+        self._head: ChunkedHead | None = None
 
     def __call__(self, logits: torch.Tensor, labels: torch.Tensor) -> LossSum:
         _check(logits, labels)
@@ -36,7 +38,9 @@ class CrossEntropyLoss:
 
     def fuse(self, layer: Any) -> Callable[[Any, torch.Tensor], LossSum] | None:
         """A function that runs in place of ``layer`` and this loss, or None if the layer has no weight matrix."""
-        head = ChunkedHead.of(layer)
+        if layer is not self._layer:  # a head remembers whether it can be chunked
+            self._layer, self._head = layer, ChunkedHead.of(layer)
+        head = self._head
         return None if head is None else lambda hidden, labels: self(head(hidden), labels)
 
 

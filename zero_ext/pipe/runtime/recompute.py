@@ -113,7 +113,7 @@ class _Segment:
         self._function, self._template = function, template
         self._needs_gradient = [tensor.requires_grad for tensor in inputs]
         self._kept = _KeepInputs.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in inputs))
-        self._random = _RandomState()
+        self._random = RandomState()
         kind = self._random.device_type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._saved: list[weakref.ref[SavedTensor]] = []
@@ -176,7 +176,7 @@ class _Segment:
         return [t.detach().requires_grad_(needed) for t, needed in zip(inputs, self._needs_gradient, strict=True)]
 
 
-class _RandomState:
+class RandomState:
     """The generators' states at this moment, those of tensor-parallel dropout included."""
 
     def __init__(self) -> None:
@@ -193,7 +193,7 @@ class _RandomState:
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        now = _RandomState()
+        now = RandomState()
         self._restore()
         try:
             yield

@@ -1,0 +1,152 @@
+"""What the planner must know about a job besides its layers: the config, the optimizer and the network."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from zero_ext.config import PipelineSettings
+from zero_ext.errors import ConfigError
+from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage
+from zero_ext.pipe.optim.gradients import tied_across_ranks
+from zero_ext.pipe.plan.costs import Link
+from zero_ext.pipe.plan.state import OptimizerCost, Training, Weights
+
+_DEFAULT_BUCKET = 5e8  # DeepSpeed's reduce_bucket_size
+_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
+
+
+def budgets_of(settings: PipelineSettings, ranks: int) -> tuple[float, ...]:
+    budget = settings.memory_budget
+    if not isinstance(budget, tuple):
+        return (budget or math.inf,) * ranks
+    if len(budget) != ranks:
+        raise ConfigError(
+            f"zero_ext.pipeline.memory_budget has {len(budget)} sizes, and a pipeline has {ranks} ranks. "
+            "Give one size for each, or one for all."
+        )
+    return budget
+
+
+def is_enabled(config: Mapping[str, Any], *sections: str) -> bool:
+    return any((config.get(section) or {}).get("enabled") is True for section in sections)
+
+
+def training_of(
+    config: Mapping[str, Any], replicas: int, weight_bytes: int, optimizer: OptimizerCost, device: torch.device
+) -> Training:
+    """``weight_bytes`` counts where the config names no precision."""
+    zero, bf16 = config.get("zero_optimization") or {}, is_enabled(config, "bf16", "bfloat16")
+    zero = zero if isinstance(zero, Mapping) else {"stage": 1}
+    weight_bytes = 2 if bf16 or is_enabled(config, "fp16") else weight_bytes
+    stage, gradient_dtype = int(zero.get("stage", 0)), (config.get("data_types") or {}).get("grad_accum_dtype")
+    buffers = zero.get("contiguous_gradients", True) * (2 if stage < 3 and zero.get("overlap_comm") else 1)
+
+    def offloads(what: str) -> bool:
+        return device.type != "cpu" and (zero.get(what) or {}).get("device", "none") != "none"
+
+    return Training(
+        zero_stage=stage,
+        replicas=replicas,
+        weight_bytes=weight_bytes,
+        gradient_bytes=_BYTES.get(gradient_dtype, weight_bytes),  # type: ignore[arg-type]
+        bf16=bf16,
+        optimizer=optimizer,
+        bucket=int(float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET))) * buffers,
+        offloads_optimizer=offloads("offload_optimizer"),
+        offloads_weights=offloads("offload_param"),
+    )
+
+
+def elements_of(parameter: torch.Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def weights_of(parameters: Iterable[torch.Tensor], width: int | None = None) -> Weights:
+    """As one unit. ``width`` is the bytes of an element once the engine has cast the floating-point ones."""
+    parameters = list(dict.fromkeys(parameters))
+    sizes = [elements_of(p) * (width if width and p.is_floating_point() else p.element_size()) for p in parameters]
+    trainable = [elements_of(p) for p in parameters if p.requires_grad]
+    frozen = sum(size for p, size in zip(parameters, sizes, strict=True) if not p.requires_grad)
+    return Weights(sum(trainable), frozen, max(trainable, default=0), sum(sizes))
+
+
+def state_of(engine: Any) -> tuple[Weights, Training]:
+    """This rank's, as its engine has them."""
+    module, zero_stage = engine.module, engine.zero_optimization_stage()
+    parameters = list(module.parameters())
+    units = [unit for stage in engine.stages for unit in stage.units()]
+    in_units = {parameter for unit in units for parameter in unit}
+    # What is in no unit is gathered, and waits to be reduced, beside them.
+    loose = max(weights_of(p for p in stage.parameters() if p not in in_units).unit_bytes for stage in engine.stages)
+    unit_bytes = max((weights_of(unit).unit_bytes for unit in units), default=0)
+
+    always_whole = sum(bytes_by_storage(list(module.buffers())).values())
+    always_whole += weights_of(p for p in parameters if getattr(p, "ds_persist", False)).unit_bytes
+    tied = [weight for weight, _ in tied_across_ranks(engine)] if zero_stage > 1 else []
+    weights = weights_of(parameters)._replace(
+        unit_bytes=unit_bytes, loose_bytes=loose + weights_of(tied).unit_bytes, always_whole=always_whole
+    )
+    width = max((p.element_size() for p in parameters if p.requires_grad), default=4)
+    updates = optimizer_cost(engine.basic_optimizer, engine.device)
+    return weights, training_of(engine.config, engine.dp_world_size, width, updates, engine.device)
+
+
+def limit_weights_kept_whole(engine: Any) -> int:
+    """ZeRO-3 keeps up to a billion elements gathered between passes. Unless the user set that, the budget does."""
+    if not engine.zero_optimization_partition_weights():
+        return 0
+    weights = engine._sharded.weights
+    if not {"max_reuse_distance", "max_live_parameters"} & engine._config.zero_config.model_fields_set:
+        weights.reuse_limit = 0  # keeping them is what reduce "step" is for
+    return weights.reuse_limit
+
+
+def optimizer_cost(optimizer: Any, device: torch.device) -> OptimizerCost:
+    """Torch's own optimizers are tried on scratch weights. Others may keep state elsewhere, and count as Adam."""
+    if type(optimizer).__module__.startswith("torch.optim."):
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # one that needs a closure or sparse gradients
+            return OptimizerCost(
+                *map(max, zip(*(_tried(optimizer, g, device) for g in optimizer.param_groups), strict=True))
+            )
+    fused = any(word in type(optimizer).__name__ for word in ("Fused", "CPU"))
+    return OptimizerCost() if fused else OptimizerCost(temporaries_per_tensor=3.0)
+
+
+def _tried(optimizer: Any, group: Mapping[str, Any], device: torch.device) -> OptimizerCost:
+    def steps_on(count: int) -> tuple[float, float]:
+        weights = [torch.nn.Parameter(torch.ones(64, 64, device=device)) for _ in range(count)]
+        for weight in weights:
+            weight.grad = torch.ones_like(weight)
+        options = {key: value for key, value in group.items() if key != "param_names"}
+        twin, size = type(optimizer)([{**options, "params": weights}]), weights[0].nbytes
+        with LiveBytes() as meter:
+            twin.step()
+            twin.step()
+        return meter.live / size, (meter.peak - meter.live) / size
+
+    (_, few), (state, many) = steps_on(2), steps_on(4)
+    for_all = max(many - few, 0) / 2
+    return OptimizerCost(round(state / 4, 2), round(for_all, 2), round(max(few - 2 * for_all, 0), 2))
+
+
+def measure_link(device: torch.device) -> Link:
+    """Collective over the job. A ring is as slow as its slowest link, so one all-reduce finds that."""
+    if (world := dist.get_world_size()) == 1:
+        return Link()
+
+    def seconds(tensor: torch.Tensor) -> float:
+        start = time.perf_counter()
+        dist.all_reduce(tensor)
+        tensor[0].item()
+        return time.perf_counter() - start
+
+    small, large = torch.zeros(1, device=device), torch.zeros(2**17 if device.type == "cpu" else 2**22, device=device)
+    times = torch.tensor([min(seconds(tensor) for _ in range(4)) for tensor in (small, large)], device=device)
+    dist.all_reduce(times, dist.ReduceOp.MAX)
+    (short, long), hops = times.tolist(), 2 * (world - 1)
+    return Link(large.nbytes * hops / world / max(long - short, long / 10), short / hops)

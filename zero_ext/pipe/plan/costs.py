@@ -1,0 +1,136 @@
+"""What one micro-batch costs in one stage, in seconds and bytes, for each choice of layers to recompute."""
+
+import bisect
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+# A weight pass that runs on its own reads activations and gradients from memory a second time.
+_SPLIT_OVERHEAD = 1.1
+
+
+class Block(NamedTuple):
+    """A layer, or the work before a stage's first layer or after its last. Times are seconds, the rest bytes."""
+
+    forward: float = 0.0
+    input_backward: float = 0.0
+    weight_backward: float = 0.0
+    input: float = 0  # all that it keeps if it is recomputed
+    saved: float = 0  # what it keeps otherwise, with the next two
+    saved_input: float = 0
+    saved_output: float = 0
+    peak: float = 0  # the most that its own two passes hold, with what it keeps
+    deferred: float = 0  # held from an input pass until the weight pass
+    gradients: float = 0  # of its weights
+    may_keep: bool = True
+    may_recompute: bool = False
+
+
+class StageCost(NamedTuple):
+    blocks: tuple[Block, ...]
+    input: float  # bytes that it receives
+    output: float  # bytes that it sends on
+    splits: bool  # its input needs a gradient, without which the weight pass is the whole backward pass
+
+
+def combined(one: StageCost, other: StageCost, mix: Callable[[float, float], float]) -> StageCost:
+    """Two costs of the same stage made into one, figure by figure."""
+    blocks = (
+        Block._make((*map(mix, a[:-2], b[:-2]), a.may_keep and b.may_keep, a.may_recompute and b.may_recompute))
+        for a, b in zip(one.blocks, other.blocks, strict=True)
+    )
+    return StageCost(
+        tuple(blocks), mix(one.input, other.input), mix(one.output, other.output), one.splits or other.splits
+    )
+
+
+class Link(NamedTuple):
+    """The slowest link between two ranks."""
+
+    bytes_per_second: float = math.inf
+    latency: float = 0.0
+
+    def seconds(self, size: float) -> float:
+        return self.latency + size / self.bytes_per_second
+
+
+class Memory(NamedTuple):
+    """One micro-batch's bytes in a stage."""
+
+    held: float  # between its forward and its backward pass
+    deferred: float  # between its input and its weight pass
+    peak: float  # during a forward or a backward pass
+    first_peak: float  # the same, with the weight gradients that the step's first backward pass allocates
+    split_peak: float  # during an input or a weight pass
+
+
+class Choice(NamedTuple):
+    """A stage with the blocks at the positions ``recomputed`` recomputed."""
+
+    recomputed: frozenset[int]
+    forward: float
+    backward: float
+    input_backward: float
+    weight_backward: float
+    memory: Memory
+
+
+def choice(stage: StageCost, recomputed: frozenset[int]) -> Choice:
+    kept, shared = [], 0.0
+    for position, block in enumerate(stage.blocks):
+        again = position in recomputed
+        # A tensor between two blocks counts once, though both keep it.
+        kept.append((block.input if again else block.saved) - min(shared, block.input if again else block.saved_input))
+        shared = 0 if again else block.saved_output
+
+    before = held = sum(kept)
+    peak = first_peak = split_peak = gradients = deferred = 0.0
+    for block, own in zip(reversed(stage.blocks), reversed(kept), strict=True):
+        before -= own
+        gradients += block.gradients
+        peak = max(peak, before + block.peak)
+        first_peak = max(first_peak, before + block.peak + gradients)
+        split_peak = max(split_peak, before + deferred + max(block.peak, block.deferred + block.input))
+        deferred += block.deferred
+
+    forward, weights = sum(b.forward for b in stage.blocks), sum(b.weight_backward for b in stage.blocks)
+    inputs = sum(b.input_backward for b in stage.blocks) + sum(stage.blocks[p].forward for p in recomputed)
+    if not stage.splits:
+        memory = Memory(held, held, peak, first_peak, peak)
+        return Choice(recomputed, forward, inputs + weights, 0.0, inputs + weights, memory)
+    memory = Memory(held, deferred, peak, first_peak, split_peak)
+    return Choice(recomputed, forward, inputs + weights, inputs, weights * _SPLIT_OVERHEAD, memory)
+
+
+class Ladder:
+    """A stage's choices, from the fastest up. Each rung adds the layer that frees the most bytes per second."""
+
+    def __init__(self, stage: StageCost) -> None:
+        self._stage, self._order = stage, _recomputation_order(stage.blocks)
+        self._always = frozenset(position for position, block in enumerate(stage.blocks) if not block.may_keep)
+        self._rungs: dict[int, Choice] = {}
+        self.top = len(self._order)
+
+    def at(self, rung: int) -> Choice:
+        if rung not in self._rungs:
+            self._rungs[rung] = choice(self._stage, self._always.union(self._order[:rung]))
+        return self._rungs[rung]
+
+    def lowest(self, fits: Callable[[Choice], bool]) -> Choice:
+        """The top if none fits. No rung needs more memory than the one below it."""
+        return self.at(bisect.bisect_left(range(self.top), True, key=lambda rung: fits(self.at(rung))))
+
+
+ladder_of = functools.lru_cache(maxsize=4096)(Ladder)
+
+
+def _recomputation_order(blocks: Sequence[Block]) -> list[int]:
+    """Of layers that are about alike the first goes first: it is recomputed after the others have been freed."""
+    worth = {
+        position: (block.saved - block.input) / max(block.forward, 1e-9)
+        for position, block in enumerate(blocks)
+        if block.may_keep and block.may_recompute and block.saved > block.input
+    }
+    best = max(worth.values(), default=1.0)
+    return sorted(worth, key=lambda position: (int(math.log2(best / worth[position])), position))

@@ -1,0 +1,74 @@
+"""The stages' costs for a micro-batch of any size, from those of the sizes that have been measured."""
+
+import functools
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from zero_ext.pipe.plan.costs import StageCost, combined
+
+Costs = tuple[StageCost, ...]  # of every stage
+
+_STRETCH = 1.06  # how much larger than a measured micro-batch another may be, and still not need measuring
+_STEPS = 16  # distinct costs between two measured sizes
+
+
+class Size(NamedTuple):
+    """Of a micro-batch's inputs. No cost falls when one of these grows."""
+
+    integers: int = 0  # elements, such as tokens
+    floats: int = 0  # elements, such as pixels
+    length: int = 0  # the longest dimension after the first
+    padded: int = 0  # 1 if a mask hides something, for which attention keeps more
+
+    def is_within(self, other: "Size", stretch: float = 1.0) -> bool:
+        return all(mine <= theirs * stretch for mine, theirs in zip(self, other, strict=True))
+
+    @property
+    def elements(self) -> int:
+        return self.integers + self.floats
+
+
+def largest(costs: Iterable[Costs]) -> Costs:
+    """Figure by figure."""
+    return tuple(functools.reduce(lambda a, b: combined(a, b, max), stage) for stage in zip(*costs, strict=True))
+
+
+class Measurements:
+    """Every answer is an upper bound, as long as costs are convex in the size and at most quadratic."""
+
+    def __init__(self) -> None:
+        self.measured: dict[Size, Costs] = {}
+        self._between: dict[tuple[Size, Size, int], Costs] = {}
+
+    def covers(self, size: Size) -> bool:
+        return any(size.is_within(known, _STRETCH) for known in self.measured)
+
+    def at(self, size: Size) -> Costs:
+        above = [known for known in self.measured if size.is_within(known)]
+        if not above:
+            return self._stretched(size)
+        upper = min(above, key=lambda known: known.elements)
+        below = [known for known in self.measured if known.is_within(upper) and known.elements < size.elements]
+        if not below:
+            return self.measured[upper]
+        lower = max(below, key=lambda known: known.elements)
+        way = max((mine - low) / (high - low) for mine, low, high in zip(size, lower, upper, strict=True) if high > low)
+        if (key := (lower, upper, math.ceil(way * _STEPS))) not in self._between:
+            share, pairs = key[2] / _STEPS, zip(self.measured[lower], self.measured[upper], strict=True)
+            self._between[key] = tuple(combined(*pair, lambda low, high: low + share * (high - low)) for pair in pairs)
+        return self._between[key]
+
+    def _stretched(self, size: Size) -> Costs:
+        def stretch(known: Size) -> float:
+            return max(mine / theirs for mine, theirs in zip(size, known, strict=True) if theirs)
+
+        nearest = min((known for known in self.measured if size.is_within(known, _STRETCH)), key=stretch)
+        factor = stretch(nearest) ** 2
+        return tuple(_scaled(stage, factor) for stage in self.measured[nearest])
+
+
+def _scaled(stage: StageCost, factor: float) -> StageCost:
+    grown = combined(stage, stage, lambda figure, _: figure * factor)
+    pairs = zip(grown.blocks, stage.blocks, strict=True)
+    return grown._replace(blocks=tuple(new._replace(gradients=old.gradients) for new, old in pairs))

@@ -1,0 +1,129 @@
+"""The bytes of a rank's weights, gradients and optimizer state, as DeepSpeed's optimizers lay them out."""
+
+from typing import NamedTuple
+
+from zero_ext.pipe.plan.costs import Link
+
+_MASTER = 4  # bytes of a master weight
+_ALL_REDUCE_BUCKET = 500_000_000  # elements that DeepSpeed copies into one buffer, without ZeRO
+
+
+class Weights(NamedTuple):
+    trainable: int = 0  # elements
+    frozen_bytes: int = 0
+    largest: int = 0  # elements of the largest trainable tensor
+    unit_bytes: int = 0  # of the largest group that ZeRO gathers and reduces together
+    loose_bytes: int = 0  # of those in no such group
+    always_whole: int = 0  # bytes of buffers, and of the small weights that ZeRO-3 leaves gathered
+
+    def plus(self, other: "Weights") -> "Weights":
+        sums = Weights._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
+        return sums._replace(
+            largest=max(self.largest, other.largest), unit_bytes=max(self.unit_bytes, other.unit_bytes)
+        )
+
+
+class OptimizerCost(NamedTuple):
+    """In multiples of the weights that it updates. The defaults are those of a fused Adam."""
+
+    state: float = 2.0
+    temporaries: float = 0.0  # that its step makes for all weights at once
+    temporaries_per_tensor: float = 0.0  # that it makes for one tensor at a time
+
+
+class Training(NamedTuple):
+    """The settings that decide the layout."""
+
+    zero_stage: int = 0
+    replicas: int = 1
+    weight_bytes: int = 4
+    gradient_bytes: int = 4  # in which gradients add up
+    bf16: bool = False
+    optimizer: OptimizerCost = OptimizerCost()
+    bucket: int = 0  # elements of ZeRO's reduction buffers
+    kept_whole: int = 0  # elements that ZeRO-3 may keep gathered between passes
+    offloads_optimizer: bool = False  # to memory that the budget does not cover
+    offloads_weights: bool = False
+
+
+class Footprint(NamedTuple):
+    resident: float  # at all times
+    in_passes: float  # on top of that, during any pass
+    at_step: float  # on top of the resident bytes, while gradients are reduced and the optimizer runs
+    keeps_gradients: bool  # a stage's whole gradients stay from its first backward pass to the end of the step
+    piles_up_gradients: bool  # they stay at least to the end of each pass
+
+
+def footprint(weights: Weights, training: Training, reduce: str | None) -> Footprint:
+    wide_sums = training.gradient_bytes > training.weight_bytes
+    if training.bf16 and (not training.zero_stage or (training.zero_stage == 1 and wide_sums)):
+        found = _with_bf16_optimizer(weights, training)
+    else:
+        found = _with_zero(weights, training, reduce) if training.zero_stage else _without_zero(weights, training)
+    return found._replace(resident=found.resident + weights.always_whole)
+
+
+def _without_zero(weights: Weights, training: Training) -> Footprint:
+    width, whole = training.weight_bytes, weights.trainable * training.weight_bytes
+    master = _MASTER if width < _MASTER else 0
+    updated = weights.trainable * (master or width)
+    resident = weights.frozen_bytes + whole + weights.trainable * master + updated * training.optimizer.state
+    update = weights.trainable * master + _temporaries(training, updated, weights.largest * (master or width))
+    return Footprint(resident, 0, whole + max(update, _all_reduce_buffer(weights, training)), True, True)
+
+
+def _with_bf16_optimizer(weights: Weights, training: Training) -> Footprint:
+    shard = weights.trainable / training.replicas * _MASTER
+    resident = weights.frozen_bytes + weights.trainable * (training.weight_bytes + training.gradient_bytes)
+    update = shard * (training.gradient_bytes < _MASTER) + _temporaries(training, shard, shard)
+    at_step = max(update, _all_reduce_buffer(weights, training), weights.largest * _MASTER)
+    return Footprint(resident + shard * (1 + training.optimizer.state), 0, at_step, False, True)
+
+
+def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Footprint:
+    width, shard = training.weight_bytes, weights.trainable / training.replicas
+    whole, bucket = weights.trainable * width, training.bucket * width
+    master = 0 if training.offloads_optimizer else shard * _MASTER
+    own_gradients = 0 if training.offloads_optimizer else shard * training.gradient_bytes
+    resident, in_passes = master * (1 + training.optimizer.state), 0.0
+    update = master + _temporaries(training, master, master)
+    all_weights, keeps = weights.frozen_bytes + whole, training.zero_stage == 1 or reduce == "step"
+    if training.zero_stage < 3:
+        resident += all_weights
+        flattened = own_gradients * 2 + master * (training.gradient_bytes < _MASTER)
+        at_step = max(flattened, update, whole * keeps + own_gradients + bucket)
+    else:
+        resident += all_weights / training.replicas * (not training.offloads_weights) + own_gradients + bucket
+        in_use = training.kept_whole * width + weights.loose_bytes + 2 * weights.unit_bytes  # and the next unit
+        in_passes += all_weights if keeps else min(in_use, all_weights)
+        at_step = max(update, (all_weights + whole) * keeps)
+    if not keeps:
+        in_passes += weights.unit_bytes + weights.loose_bytes + (own_gradients + bucket) * (training.zero_stage == 2)
+    return Footprint(resident, in_passes, at_step, keeps, keeps)
+
+
+def _temporaries(training: Training, total: float, largest: float) -> float:
+    return total * training.optimizer.temporaries + largest * training.optimizer.temporaries_per_tensor
+
+
+def _all_reduce_buffer(weights: Weights, training: Training) -> float:
+    elements = min(weights.trainable, _ALL_REDUCE_BUCKET + weights.largest)
+    return elements * training.gradient_bytes * (training.replicas > 1)
+
+
+class Traffic(NamedTuple):
+    """Seconds that a rank spends with its replicas."""
+
+    per_forward: float  # of one micro-batch through all its stages
+    per_backward: float
+    per_step: float
+
+
+def traffic(weights: Weights, training: Training, reduce: str | None, link: Link) -> Traffic:
+    if training.replicas == 1:
+        return Traffic(0.0, 0.0, 0.0)
+    share, trainable = 1 - 1 / training.replicas, weights.trainable * training.weight_bytes
+    reduction, gather = link.seconds(trainable * share), link.seconds((trainable + weights.frozen_bytes) * share)
+    if training.zero_stage < 2 or reduce == "step":
+        return Traffic(0.0, 0.0, reduction + (gather if training.zero_stage == 3 else reduction))
+    return Traffic(0.0, reduction, reduction) if training.zero_stage == 2 else Traffic(gather, gather + reduction, 0.0)
