@@ -44,6 +44,10 @@ def expect_batch(model: nn.Module, tokens: int, length: int, targets: float = 1.
     _expected[model] = Batch(tokens, length, targets)
 
 
+def is_expected(model: nn.Module) -> bool:
+    return model in _expected
+
+
 def choose_layout(
     model: Any,
     layers: Sequence[nn.Module],

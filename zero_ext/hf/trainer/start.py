@@ -13,6 +13,7 @@ import zero_ext
 from zero_ext import patching
 from zero_ext.config import effective_settings
 from zero_ext.errors import ConfigError
+from zero_ext.hf.budget.sample import expect_batches_of
 
 
 class EngineStarter:
@@ -64,6 +65,7 @@ class EngineStarter:
             # The ranks of a pipeline pool their micro-batches, which keeps the global batch.
             config = copy.deepcopy(config_params)
             config["gradient_accumulation_steps"] = self._trainer.args.gradient_accumulation_steps * self.stages
+            expect_batches_of(arguments["model"], self._trainer.train_dataset, self._trainer.args.train_batch_size)
             # Samplers and collators may draw from the host's generator, which must stay the same on all ranks.
             with torch.random.fork_rng(devices=[]):
                 self._built = zero_ext.initialize(config_params=config, **arguments)

@@ -105,19 +105,28 @@ def _host_random_state() -> Any:
 
 
 @contextmanager
-def leaving_no_trace(module: torch.nn.Module) -> Iterator[None]:
-    buffers = [
-        (owner, name, kept, kept.clone())
-        for owner in module.modules()
-        for name, kept in owner.named_buffers(recurse=False)
-    ]
+def same_random_state_after() -> Iterator[None]:
     host = random.getstate(), np.random.get_state()
     try:
-        with RandomState().replayed(), overridden(module, micro_offset=getattr(module, "micro_offset", 0)):
+        with RandomState().replayed():
             yield
     finally:
         random.setstate(host[0])
         np.random.set_state(host[1])
+
+
+@contextmanager
+def leaving_no_trace(module: torch.nn.Module) -> Iterator[None]:
+    buffers = [
+        (owner, name, kept, kept.to("cpu", copy=True))
+        for owner in module.modules()
+        for name, kept in owner.named_buffers(recurse=False)
+        if not kept.is_meta
+    ]
+    try:
+        with same_random_state_after(), overridden(module, micro_offset=getattr(module, "micro_offset", 0)):
+            yield
+    finally:
         for owner, name, kept, values in buffers:
             # A layer may instead have put another buffer in its place, such as a longer table, and noted its length.
             if getattr(owner, name) is kept or getattr(owner, name).shape == kept.shape:
