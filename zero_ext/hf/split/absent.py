@@ -15,7 +15,7 @@ _ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps"
 _ABOUT_SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
 _ABOUT_TYPE = {"dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex"}
 METADATA = _ABOUT_DEVICE | _ABOUT_SHAPE | _ABOUT_TYPE | {"layout", "is_sparse", "is_nested", "is_quantized"}
-_UNFORESEEN = (
+UNFORESEEN = (
     "This batch takes a path through the model that the trial at initialize, on plain text, did not. "
     "Train on such batches without pipeline.stages."
 )
@@ -53,7 +53,7 @@ class StandIn(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         origin = next(leaf.origin for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
-        raise SplitError(f"{function} reads a result of {origin}, which an earlier stage did not send. {_UNFORESEEN}")
+        raise SplitError(f"{function} reads a result of {origin}, which an earlier stage did not send. {UNFORESEEN}")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"StandIn({self.origin}, size={tuple(self.shape)})"
@@ -83,7 +83,7 @@ def _refuse_use(arguments: list[Any], operation: str, in_pass: bool) -> None:
     """Torch itself lets some products of a real tensor and a meta one return uninitialised memory."""
     name = next((getattr(item, "absent_name", "a weight") for item in arguments if isinstance(item, _Absent)), "")
     if in_pass:
-        raise SplitError(f"{operation} reads {name}, which is on another stage. {_UNFORESEEN}")
+        raise SplitError(f"{operation} reads {name}, which is on another stage. {UNFORESEEN}")
     if any(isinstance(item, torch.Tensor) and not item.is_meta for item in arguments):
         raise SplitError(
             f"{name} is on another stage, so the model cannot run on this rank alone. "

@@ -59,6 +59,7 @@ def split_arguments(
     for tensor, name in ownership.names.items():
         if tensor not in mine:
             absent.give_up(tensor, name, dtype)
+    _guard_stored_results(ownership, stages)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
     module = SplitModel(ownership, placement)
@@ -122,6 +123,16 @@ def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> N
                 f"The buffer {names[buffer]} is on the meta device. Build the model with zero_ext.hf.from_pretrained."
             )
         buffer.data = buffer.data.to(device)
+
+
+def _guard_stored_results(ownership: Ownership, stages: set[int]) -> None:
+    """Where another rank's block leaves a result, this rank must not find a default and compute with that."""
+    for name in ownership.survey.stored:
+        block = next((block for block in ownership.anatomy.blocks if name.startswith(f"{block}.")), None)
+        if block is not None and not any(ownership.runs_on(block, stage) for stage in stages):
+            owner, _, attribute = name.rpartition(".")
+            absent.give_up(guard := torch.empty(()), name, None)
+            vars(ownership.anatomy.model.get_submodule(owner))[attribute] = guard
 
 
 @contextmanager

@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
+from zero_ext.hf.split.absent import UNFORESEEN
+from zero_ext.hf.split.anatomy import SplitError, stored_tensors
 from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.patching import overridden
@@ -32,6 +34,9 @@ class ModelStage(Stage):
         self._parameters = ownership.parameters_of(index)
         self._units = [ownership.private_parameters(number) for number in self.layers]
         self._is_last = index == len(ownership.partition) - 1
+        own = [block for name, block in self._anatomy.blocks.items() if ownership.runs_on(name, index)]
+        reached = {*self._anatomy.path, *(module for block in own for module in block.modules())}
+        self._reached = [(name, module) for name, module in self._anatomy.model.named_modules() if module in reached]
         self.head = ChunkedHead.of(self._anatomy.base.get_output_embeddings()) if self._is_last else None
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
@@ -89,9 +94,17 @@ class ModelStage(Stage):
             always = self._take_over_checkpointing(cleanup)
             cleanup.enter_context(overridden(self, recomputed=self.recomputed | always))
             runner = functools.partial(self._run_block, cleanup)
-            return ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner).run(
-                inputs, call
-            )
+            forward = ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner)
+            result = forward.run(inputs, call)
+        if not self._is_last:
+            self._check_stored(forward)
+        return result
+
+    def _check_stored(self, forward: ForwardPass) -> None:
+        """The survey knows that no other stage reads what it saw stored. Of anything else, nobody knows."""
+        for name, tensor in stored_tensors(self._reached):
+            if tensor.grad_fn is not None and name not in self._survey.stored and not forward.tape.slot_of(tensor):
+                raise SplitError(f"A layer stores a result in {name}, where no later stage would find it. {UNFORESEEN}")
 
     def _take_over_checkpointing(self, cleanup: ExitStack) -> frozenset[int]:
         """The layers that the model would checkpoint. Its function cannot serve a split backward pass, so ours does."""
