@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import importlib.util
 import logging
 
 import deepspeed
@@ -17,6 +18,8 @@ SLOW_IMPORTS = (
 )
 for name in SLOW_IMPORTS:
     importlib.import_module(name)
+if importlib.util.find_spec("peft"):  # which imports most of Transformers
+    importlib.import_module("peft")
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 if deepspeed.get_accelerator().device_name() == "cpu":
