@@ -1,4 +1,4 @@
-"""Long runs of a pipeline and of ZeRO-3, to see whether memory creeps up.
+"""Long runs of ZeRO-3, of a pipeline and of a split Transformers model, to see whether memory creeps up.
 
 A run is made of cycles. Each has steps of random lengths, an evaluation, gathers, a checkpoint and
 injected failures, and ends with a step of one fixed length, after which memory is read.
@@ -6,6 +6,8 @@ injected failures, and ends with a step of one fixed length, after which memory 
 
 import copy
 import gc
+import importlib.util
+import math
 import random
 import shutil
 import statistics
@@ -79,14 +81,28 @@ def expected_failure() -> Iterator[None]:
     raise BenchmarkError(f"An injected failure did not reach rank {dist.get_rank()}.")
 
 
-class PipelineRun:
+def sharded_bystander() -> nn.Module:
+    """A pipeline's own parameters are whole, so its gathers are of a sharded second model."""
+    model = nn.Sequential(*layers(1)).to(accelerator_device())
+    deepspeed.zero.Init(module=model, config_dict_or_path=SHARDED)
+    return model
+
+
+class Run:
+    name: str
+    engine: Any
+
+    def resume(self, folder: Path) -> None:
+        if self.engine.load_checkpoint(str(folder), tag="soak")[0] is None:
+            raise BenchmarkError(f"The checkpoint that the {self.name} run saved did not load.")
+
+
+class PipelineRun(Run):
     name = "pipeline"
 
     def __init__(self) -> None:
         ranks = dist.get_world_size()
-        # A pipeline's own parameters are whole, so its gathers are of a sharded second model.
-        self.sharded = nn.Sequential(*layers(1)).to(accelerator_device())
-        deepspeed.zero.Init(module=self.sharded, config_dict_or_path=SHARDED)
+        self.sharded = sharded_bystander()
         module = deepspeed.PipelineModule(layers(ranks), ranks, loss_fn=cross_entropy, partition_method="uniform")
         section = {"pipeline": {"schedule": "zb1p", "overlap": True}}
         config = {**CONFIG, "gradient_accumulation_steps": ranks + 1, "zero_ext": section}
@@ -96,8 +112,8 @@ class PipelineRun:
         lengths = iter(range(length, length + self.engine.micro_batches))
         return self.engine.train_batch(lambda: batch(next(lengths))).item()
 
-    def evaluate(self, length: int) -> None:
-        self.engine.eval_batch(lambda: batch(length))
+    def evaluate(self, length: int) -> float:
+        return self.engine.eval_batch(lambda: batch(length)).item()
 
     def fail_in_a_step(self, culprit: int) -> None:
         """One rank fails, and the engine tells the others."""
@@ -106,7 +122,50 @@ class PipelineRun:
         self.train(LONGEST)
 
 
-class Zero3Run:
+class SplitRun(PipelineRun):
+    """Each checkpoint is resumed under the other of two layouts."""
+
+    name = "Transformers"
+
+    def __init__(self) -> None:
+        ranks, self.sharded = dist.get_world_size(), sharded_bystander()
+        self.engine = self._build({"schedule": "zb1p", "partition": [1] * (ranks - 1) + [ranks + 1]})
+        self._other = self._build({"schedule": "zbv", "partition": [1] * 2 * ranks})
+
+    def _build(self, layout: dict[str, Any]) -> Any:
+        import transformers
+
+        ranks = dist.get_world_size()
+        sizes = {"vocab_size": WORDS, "hidden_size": WIDTH, "intermediate_size": 2 * WIDTH, "num_attention_heads": 2}
+        torch.manual_seed(0)
+        shape = transformers.LlamaConfig(num_hidden_layers=2 * ranks, tie_word_embeddings=True, **sizes)
+        model = transformers.LlamaForCausalLM(shape)
+        model.gradient_checkpointing_enable()
+        for layer in model.model.layers:
+            layer.mlp = nn.Sequential(layer.mlp, Trap())
+        section = {"pipeline": {"stages": ranks, **layout}}
+        config = {**CONFIG, "gradient_accumulation_steps": ranks + 1, "zero_ext": section}
+        return zero_ext.initialize(model=model, config=copy.deepcopy(config))[0]
+
+    def _batches(self, length: int) -> Iterator[dict[str, Tensor]]:
+        for tokens, _ in map(batch, range(length + 1, length + 1 + self.engine.micro_batches)):
+            yield {"input_ids": tokens, "labels": tokens}
+
+    def train(self, length: int) -> float:
+        return self.engine.train_batch(self._batches(length)).item()
+
+    def evaluate(self, length: int) -> float:
+        return self.engine.eval_batch(self._batches(length)).item()
+
+    def resume(self, folder: Path) -> None:
+        before = self.evaluate(WIDTH)
+        self.engine, self._other = self._other, self.engine
+        super().resume(folder)
+        if not math.isclose(after := self.evaluate(WIDTH), before, rel_tol=1e-4):
+            raise BenchmarkError(f"A change of layout changed the evaluation loss from {before} to {after}.")
+
+
+class Zero3Run(Run):
     name = "ZeRO-3"
 
     def __init__(self) -> None:
@@ -138,7 +197,12 @@ class Zero3Run:
 def run(quick: bool, steps: int | None = None) -> Iterator[Row]:
     if dist.get_world_size() < 2:
         raise Skipped("The soak needs 2 ranks or more.")
-    for kind in (Zero3Run, PipelineRun):  # in this order, since a pipeline leaves its groups in DeepSpeed's globals
+    kinds = [Zero3Run, PipelineRun]  # in this order, since a pipeline leaves its groups in DeepSpeed's globals
+    if importlib.util.find_spec("transformers"):
+        kinds.append(SplitRun)
+    else:
+        events.tell("notes", "The run of a split model is left out, as Transformers is not installed.")
+    for kind in kinds:
         with _checkpoint_folder() as (folder, shared):
             if not shared:
                 events.tell("notes", f"{kind.name}: checkpoints are saved but not loaded, as the nodes share no disk.")
@@ -162,8 +226,8 @@ def _soak(job: Any, steps: int, folder: Path, can_load: bool) -> Row:
             if dist.get_rank() == culprit:
                 raise Injected("a failure in a gather")
         job.engine.save_checkpoint(str(folder), tag="soak")
-        if can_load and job.engine.load_checkpoint(str(folder), tag="soak")[0] is None:
-            raise BenchmarkError(f"The checkpoint that the {job.name} run saved did not load.")
+        if can_load:
+            job.resume(folder)
         losses.append(job.train(LONGEST))
         done.update(steps=1, evaluations=1, gathers=2, failures=2, saves=1, loads=can_load)
         live.append(live_tensor_bytes())
@@ -201,7 +265,7 @@ def live_tensor_bytes() -> int:
     settle()
     if on_gpu():
         return torch.cuda.memory_allocated()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not each.is_meta]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 

@@ -1,7 +1,8 @@
 """Puts contenders through one workload, for their memory or for their speed."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from benchmarks import events
 from benchmarks.measure import check_losses, ratio, spread, take_turns, worst
@@ -10,6 +11,7 @@ from benchmarks.pipeline.contenders import Contender, Step, build, build_limit
 from benchmarks.pipeline.workloads import Workload
 from benchmarks.suites import Row
 
+Build = Callable[..., Step]  # as contenders.build, for a workload of any kind that has a name
 LIMIT = "limit"
 # The second loss shows whether the first update was right.
 CHECKED_STEPS = 2
@@ -22,7 +24,7 @@ def loss_of(step: Step) -> float:
     return -math.inf if loss is None else loss.item()
 
 
-def memory(workload: Workload, field: Sequence[Contender], count: int) -> list[Row]:
+def memory(workload: Any, field: Sequence[Contender], count: int, build: Build = build) -> list[Row]:
     """Bytes beyond the built engine's, in the second step, on the worst rank. One engine lives at a time."""
     rows = []
     for contender in field:
@@ -43,7 +45,9 @@ def memory(workload: Workload, field: Sequence[Contender], count: int) -> list[R
     return rows
 
 
-def speed(workload: Workload, field: Sequence[Contender], count: int, rounds: int, with_limit: bool) -> list[Row]:
+def speed(
+    workload: Any, field: Sequence[Contender], count: int, rounds: int, with_limit: bool, build: Build = build
+) -> list[Row]:
     steps, losses = {}, {}
     for contender in field:
         events.tell("progress", f"{workload.name}, losses of {contender.name}")

@@ -1,41 +1,33 @@
-"""Memory and speed on a pretrained model of the GPT-2 family, cut into pipeline layers."""
+"""Memory and speed on a pretrained causal language model: stock ZeRO against the model split into stages."""
 
 import copy
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import deepspeed
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
 
-from benchmarks import BenchmarkError, Skipped, events
-from benchmarks.measure import check_losses, everyones, on_gpu
+import zero_ext
+from benchmarks import Skipped, events
+from benchmarks.measure import everyones, on_gpu
 from benchmarks.pipeline import compare
-from benchmarks.pipeline.contenders import STOCK, TORCH, ours, runnable
-from benchmarks.pipeline.workloads import Workload, batches, cross_entropy
+from benchmarks.pipeline.contenders import Contender, Step
 from benchmarks.suites import Row
+from zero_ext.comm import accelerator_device
+from zero_ext.pipe.plan.schedules import check_fit, placement_for
 
 MODEL = "distilbert/distilgpt2"
-LENGTH, LENGTH_ON_GPU, QUICK_LENGTH = 64, 1024, 16
+LENGTH, LENGTH_ON_GPU, QUICK_LENGTH = 128, 1024, 15
+ZERO_STAGES = {"ZeRO-3": 3, "ZeRO-1": 1}
+BUCKETS = dict.fromkeys(["reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"], 5_000_000)
 
 
-class Embeddings(nn.Module):
-    def __init__(self, body: Any) -> None:
-        super().__init__()
-        self.words, self.positions = body.wte, body.wpe
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.words(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
-
-
-class Block(nn.Module):
-    def __init__(self, block: nn.Module) -> None:
-        super().__init__()
-        self.block = block
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        output = self.block(hidden)
-        return output[0] if isinstance(output, tuple) else output  # a tuple before Transformers 5
+class FineTuning(NamedTuple):
+    name: str
+    model: Any  # a template: each contender trains its own copy
+    rows: torch.Tensor  # the tokens of each micro-batch
 
 
 def run(
@@ -45,12 +37,25 @@ def run(
     schedules: Sequence[str] | None = None,
     model: str = MODEL,
 ) -> Iterator[Row]:
-    count = micro_batches or 2 * dist.get_world_size()
-    workload = _workload(model, _load(model), LENGTH_ON_GPU if on_gpu() else QUICK_LENGTH if quick else LENGTH)
-    schedules = schedules or (["1f1b"] if quick else ["1f1b", "dualpipev"])
-    field = runnable([*STOCK, *TORCH, *ours(overlap=False)], workload, count, schedules)
-    bytes_rows = compare.memory(workload, field, count)
-    time_rows = compare.speed(workload, field, count, rounds or (2 if quick else 7), with_limit=False)
+    ranks = dist.get_world_size()
+    count = micro_batches or 4 * ranks
+    if ranks < 2 or count % ranks:
+        raise Skipped("It needs 2 ranks or more, and a number of micro-batches that ZeRO can deal out evenly.")
+    loaded = _load(model)
+    shape, length = loaded.config.get_text_config(), LENGTH_ON_GPU if on_gpu() else QUICK_LENGTH if quick else LENGTH
+    size = count, 1, min(length, getattr(shape, "max_position_embeddings", length))
+    workload = FineTuning(model, loaded, torch.randint(shape.vocab_size, size, generator=torch.manual_seed(0)))
+    field = [Contender("stock", name) for name in ZERO_STAGES]
+    for schedule in schedules or (["1f1b"] if quick else ["1f1b", "zb1p", "zbv"]):
+        try:
+            check_fit(schedule, placement := placement_for(schedule, ranks), count)
+            if placement.stages > shape.num_hidden_layers:
+                raise zero_ext.ConfigError(f"The model has too few layers for {placement.stages} stages.")
+            field.append(Contender("zero_ext", schedule))
+        except zero_ext.ConfigError as error:
+            events.tell("notes", f"{model}: {schedule} is left out. {error}")
+    bytes_rows = compare.memory(workload, field, count, _build)
+    time_rows = compare.speed(workload, field, count, rounds or (2 if quick else 7), with_limit=False, build=_build)
     for of_bytes, of_time in zip(bytes_rows, time_rows, strict=True):
         yield {**of_bytes, **of_time}
 
@@ -61,15 +66,12 @@ def _load(name: str) -> Any:
     try:
         import transformers
 
-        no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # each contender would draw its own
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.model_type != "gpt2":
-            raise BenchmarkError(f"{name} is a {config.model_type} model, and only gpt2 models can be cut into layers.")
-        config.update(no_dropout)
-        model = transformers.GPT2LMHeadModel.from_pretrained(name, config=config, attn_implementation="sdpa").float()
+        # Each contender would draw its own dropout.
+        config.update({key: 0.0 for key, value in config.to_dict().items() if "drop" in key and type(value) is float})
+        config.use_cache = False
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=torch.float32).train()
         events.tell("notes", f"Loaded with Transformers {transformers.__version__}.")
-    except BenchmarkError:
-        raise
     except Exception as error:  # each of the hub's HTTP clients has errors of its own
         problem = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
     for rank, reason in enumerate(everyones(problem)):
@@ -78,20 +80,31 @@ def _load(name: str) -> Any:
     return model
 
 
-def _workload(name: str, model: Any, length: int) -> Workload:
-    body = model.transformer
-    # Torch's pipelines cannot tie weights across stages, so every contender trains the head as a weight of its own.
-    head = nn.Sequential(body.ln_f, copy.deepcopy(model.lm_head))
-    layers = [Embeddings(body), *map(Block, body.h), head]
+def _build(contender: Contender, workload: FineTuning, count: int, loads_data: bool) -> Step:
+    """The first step builds the engine, so that a meter counts the weights and the optimizer's state too."""
+    ranks, is_split = dist.get_world_size(), contender.engine == "zero_ext"
+    rows = (workload.rows if is_split else workload.rows[dist.get_rank() :: ranks]).to(accelerator_device())
+    batches = [{"input_ids": tokens, "labels": tokens} for tokens in rows]
 
-    def window() -> tuple[Tensor, Tensor]:
-        tokens = torch.randint(model.config.vocab_size, (1, min(length, model.config.n_positions) + 1))
-        return tokens[:, :-1], tokens[:, 1:]
+    @functools.cache
+    def engine() -> Any:
+        model = copy.deepcopy(workload.model)
+        config: Any = {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": len(batches)}
+        config["gradient_clipping"] = 0.0
+        if is_split:
+            config["zero_ext"] = {"pipeline": {"stages": ranks, "schedule": contender.schedule}}
+        else:
+            config["zero_optimization"] = {"stage": ZERO_STAGES[contender.schedule], **BUCKETS}
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+        return (zero_ext if is_split else deepspeed).initialize(model=model, optimizer=optimizer, config=config)[0]
 
-    torch.manual_seed(0)
-    workload = Workload(name, layers, cross_entropy, batches(window), learning_rate=1e-3)
-    inputs, labels = (tensor.cpu()[:, :QUICK_LENGTH] for tensor in workload.batches[0])
-    with torch.no_grad():
-        scores = {"the whole model": model(inputs).logits, "its layers in turn": nn.Sequential(*layers)(inputs)}
-    check_losses({way: [cross_entropy(each, labels).item()] for way, each in scores.items()}, compare.TOLERANCE)
-    return workload
+    def sharded_step() -> torch.Tensor:
+        total = torch.zeros((), device=accelerator_device())
+        for batch in batches:
+            engine().backward(loss := engine()(**batch).loss)
+            engine().step()
+            total += loss.detach()
+        dist.all_reduce(total)
+        return total / count
+
+    return (lambda: engine().train_batch(iter(batches))) if is_split else sharded_step

@@ -116,17 +116,14 @@ def from_folder(folder):
     if dist.get_rank() == 0:
         config = transformers.GPT2Config(vocab_size=50, n_positions=16, n_embd=16, n_layer=2, n_head=2)
         transformers.GPT2LMHeadModel(config).save_pretrained(f"{folder}/$gpt^$")
-        transformers.BertConfig().save_pretrained(f"{folder}/bert")
     dist.barrier()
-    with pytest.raises(BenchmarkError, match="is a bert model"):
-        next(hugging_face.run(quick=True, model=f"{folder}/bert"))
     return as_result("hugging_face", hugging_face.run(quick=True, model=f"{folder}/$gpt^$"))
 
 
 def test_a_hugging_face_model(tmp_path):
     pytest.importorskip("transformers")
     result = run_ranks(2, from_folder, str(tmp_path))[0]
-    assert [row["engine"] for row in result["rows"]] == ["stock", "torch", "zero_ext"]
+    assert [row["contender"] for row in result["rows"]] == ["stock ZeRO-3", "stock ZeRO-1", "zero_ext 1f1b"]
     assert all(row["losses"][1] < row["losses"][0] and row["peak_bytes"] and row["ms"] for row in result["rows"])
     assert_reported(tmp_path, {"hugging_face": result})
 
@@ -153,7 +150,7 @@ def soaked(leaky):
 @pytest.mark.any_device
 def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
     result = run_ranks(2, soaked, leaky=False)[0]
-    assert [row["workload"] for row in result["rows"]] == ["ZeRO-3", "pipeline"]
+    assert [row["workload"] for row in result["rows"]] == ["ZeRO-3", "pipeline", "Transformers"]
     for row in result["rows"]:
         assert (row["steps"], row["failures"], row["loads"], row["live_growth_bytes"]) == (30, 6, 3, 0)
         assert row["losses"][1] < row["losses"][0]
@@ -162,4 +159,4 @@ def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
 
 def test_the_soak_sees_a_leak():
     targets = run_ranks(2, soaked, leaky=True)[0]["targets"]
-    assert [target["met"] for target in targets if "live" in target["what"]] == [False, False]
+    assert [target["met"] for target in targets if "live" in target["what"]] == [False] * 3

@@ -23,7 +23,7 @@ VARIED = {
     "deepseek_v3": {},
     "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ALTERNATING},
     "bamba": {},
-    "zamba2": {},
+    "nanochat": {},
     "xlm": {},
 }
 IMAGE, START, END = WORDS - 1, WORDS - 2, WORDS - 3
@@ -44,7 +44,7 @@ def first_without_targets(count, seed):
 def test_a_dozen_architectures_and_unusual_batches():
     for architecture, changes in VARIED.items():
         with case(architecture):
-            assert_trains_alike(partial(tiny, architecture, **changes))
+            assert_trains_alike(partial(tiny, architecture, **changes), partition=[2, 2])
     for data in (packed_rows, first_without_targets):
         with case(data.__name__):
             head = assert_trains_alike(partial(tiny, "llama"), data=data).stages[-1].head
@@ -94,7 +94,9 @@ def with_images(make, count, seed):
 def test_vision_language_models_on_images():
     for make, tower in ((qwen3_vl, "visual"), (llava, "vision_tower")):
         with case(make.__name__):
-            engine = assert_trains_alike(make, data=partial(with_images, make), steps=2, schedule="zbv")
+            engine = assert_trains_alike(
+                make, data=partial(with_images, make), steps=2, schedule="zbv", partition=[1] * 4
+            )
             held = {not weight.is_meta for weight in getattr(engine.module.model.model, tower).parameters()}
             assert held == {engine.stage_id == 0}
             if engine.stage_id == 0:

@@ -84,7 +84,7 @@ def test_evaluation_and_a_loss_of_ones_own():
     loss, logits = engine.eval_batch(iter(batches), num_micro_batches=3, return_logits="list")
     torch.testing.assert_close(loss, whole_loss(whole, batches).detach())
     unlabelled = [{key: value for key, value in batch.items() if key != "labels"} for batch in batches]
-    _, again = engine.eval_batch(iter(unlabelled), num_micro_batches=3, return_logits="list", compute_loss=False)
+    again = engine.eval_batch(iter(unlabelled), num_micro_batches=3, compute_loss=False, reduce_output=None)
     if engine.stage_id == 1:
         torch.testing.assert_close([logits, again], [[whole(**batch).logits.detach() for batch in unlabelled]] * 2)
     counted = [{**batch, "num_items_in_batch": torch.tensor(1000)} for batch in batches]

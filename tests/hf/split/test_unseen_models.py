@@ -49,7 +49,7 @@ def checkpointed(quirk):
 def test_whatever_later_layers_need_is_carried():
     for quirk in CARRIED:
         with case(quirk):
-            assert_trains_alike(partial(Toy, quirk), steps=2, stages=3, schedule="zb1p")
+            assert_trains_alike(partial(Toy, quirk), steps=2, stages=3, partition=[1, 2, 1], schedule="zb1p")
     with case("a shared object under recomputation"):
         assert_trains_alike(partial(checkpointed, "object that layers change"), stages=3)
     with case("stages with no layer"):
@@ -73,7 +73,7 @@ def test_what_cannot_be_exact_is_refused_or_fails_before_any_update():
     for quirk, reason in REFUSED.items():
         model = Toy(quirk)
         with case(quirk), pytest.raises(SplitError, match=f"Toy cannot be split exactly.*{reason}"):
-            split(model)
+            split(model, partition=[2, 2])
         torch.testing.assert_close(model.state_dict(), Toy(quirk).state_dict(), rtol=0, atol=0)
     small = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=2, vocab_size=20)
     with pytest.raises(SplitError, match="encoder-decoder"):
@@ -81,7 +81,7 @@ def test_what_cannot_be_exact_is_refused_or_fails_before_any_update():
 
     for quirk, reason in UNFORESEEN.items():
         with case(quirk):
-            engine = assert_trains_alike(partial(Toy, quirk))
+            engine = assert_trains_alike(partial(Toy, quirk), partition=[2, 2])
             before = weights_of(engine.module.model)
             with pytest.raises((SplitError, zero_ext.PipelineStepError), match=reason):
                 engine.train_batch(iter(micro_batches(MICRO_BATCHES - 1) + micro_batches(1, shortest=LONG)))

@@ -1,6 +1,5 @@
 """Takes other ranks' parameters out of the user's optimizer, however that is given."""
 
-import functools
 from typing import Any
 
 import torch
@@ -12,28 +11,19 @@ from zero_ext.pipe.optim.frozen import PLACEHOLDER
 
 def for_this_rank(module: torch.nn.Module, optimizer: Any, parameters: Any) -> dict[str, Any]:
     """The ``optimizer`` and ``model_parameters`` to give to DeepSpeed."""
-    if isinstance(optimizer, torch.optim.Optimizer):
-        _prune_optimizer(module, optimizer)
-        return {"optimizer": optimizer, "model_parameters": None}
-    given = list(module.parameters() if parameters is None else parameters)
-    is_grouped = bool(given) and isinstance(given[0], dict)
-    groups = [dict(group) for group in given] if is_grouped else [{"params": given}]
-    _prune_groups(module, groups)
-    if callable(optimizer):
-        optimizer = functools.partial(_build_pruned, module, optimizer)
-    return {"optimizer": optimizer, "model_parameters": groups if is_grouped else groups[0]["params"]}
-
-
-def _build_pruned(module: torch.nn.Module, build: Any, parameters: Any) -> Any:
-    """The user's function may go to the model for its parameters."""
-    return _prune_optimizer(module, build(parameters))
-
-
-def _prune_optimizer(module: torch.nn.Module, optimizer: Any) -> Any:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        given = list(module.parameters() if parameters is None else parameters)
+        is_grouped = bool(given) and isinstance(given[0], dict)
+        groups = [dict(group) for group in given] if is_grouped else [{"params": given}]
+        _prune_groups(module, groups)
+        parameters = groups if is_grouped else groups[0]["params"]
+        if not callable(optimizer):
+            return {"model_parameters": parameters}
+        optimizer = optimizer(parameters)  # here, since it may go to the model for its parameters
     _prune_groups(module, optimizer.param_groups)
     for parameter in [parameter for parameter in optimizer.state if isinstance(parameter, AbsentParameter)]:
         del optimizer.state[parameter]
-    return optimizer
+    return {"optimizer": optimizer, "model_parameters": None}
 
 
 def _prune_groups(module: torch.nn.Module, groups: list[dict[str, Any]]) -> None:
