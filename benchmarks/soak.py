@@ -197,7 +197,7 @@ class Zero3Run(Run):
 def run(quick: bool, steps: int | None = None) -> Iterator[Row]:
     if dist.get_world_size() < 2:
         raise Skipped("The soak needs 2 ranks or more.")
-    kinds = [Zero3Run, PipelineRun]  # in this order, since a pipeline leaves its groups in DeepSpeed's globals
+    kinds = [Zero3Run, PipelineRun]
     if importlib.util.find_spec("transformers"):
         kinds.append(SplitRun)
     else:

@@ -95,6 +95,7 @@ def _build(contender: Contender, workload: FineTuning, count: int, loads_data: b
             config["zero_ext"] = {"pipeline": {"stages": ranks, "schedule": contender.schedule}}
         else:
             config["zero_optimization"] = {"stage": ZERO_STAGES[contender.schedule], **BUCKETS}
+            deepspeed.utils.groups.mpu = None  # stock would take an earlier pipeline's groups for this engine's
         optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
         return (zero_ext if is_split else deepspeed).initialize(model=model, optimizer=optimizer, config=config)[0]
 

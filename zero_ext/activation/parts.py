@@ -8,6 +8,8 @@ from typing import Any
 
 import deepspeed
 import torch.distributed as dist
+from deepspeed.runtime.pipe.topology import PipelineParallelGrid
+from deepspeed.utils import groups
 
 import zero_ext
 from zero_ext import comm, compat, gather, memory
@@ -86,6 +88,10 @@ def build_engine(
     deepspeed.init_distributed(**start_up)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
+    if isinstance(groups.mpu, PipelineParallelGrid) and not isinstance(
+        arguments.get("model"), deepspeed.PipelineModule
+    ):
+        groups.mpu = None  # an earlier pipeline has left its grid there, and a plain engine would fail on it
     if settings.pipeline.stages is not None:
         check.verify(range(dist.get_world_size()))
         stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)

@@ -20,6 +20,7 @@ from tests.hf.split.support import (
     case,
     config_for,
     everyones,
+    sgd,
     split,
     weights_of,
     whole_loss,
@@ -191,6 +192,9 @@ def test_errors_name_their_cause():
         with pytest.raises(zero_ext.ZeroExtError, match=message):
             engine.train_batch(iter([batch] * MICRO_BATCHES))
     assert len(set(everyones(engine.train_batch(iter(micro_batches(MICRO_BATCHES))).item()))) == 1
+
+    plain = zero_ext.initialize(model=(model := llama()), optimizer=sgd(model), config={"train_batch_size": 2})[0]
+    assert plain.dp_world_size == 2  # and not that of the pipeline before it
 
 
 @on_ranks(2)
