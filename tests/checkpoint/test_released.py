@@ -1,0 +1,24 @@
+"""Checkpoints that the first release wrote still resume."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.checkpoint.released import job
+from tests.harness import on_ranks
+
+FOLDER = Path(job.__file__).parent
+LOSSES = json.loads((FOLDER / "losses.json").read_text())
+
+
+def resumes(name, **options):
+    engine = job.build(seed=1, **options)
+    assert engine.load_checkpoint(str(FOLDER), name)[1]["epoch"] == 3
+    assert job.train(engine, 3) == pytest.approx(LOSSES[name], rel=3e-3 if "fp16" in name else 1e-5), (name, options)
+
+
+@on_ranks(4)
+def test_in_the_layout_that_wrote_them():
+    for name, options in job.RUNS.items():
+        resumes(name, **options)
