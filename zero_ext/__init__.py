@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from zero_ext.activation import initialize, install, uninstall
-    from zero_ext.errors import ConfigError, ZeroExtError, ZeroExtWarning
+    from zero_ext.errors import CheckpointError, ConfigError, ZeroExtError, ZeroExtWarning
     from zero_ext.gather import GatheredParameters, GatherError, iter_gathered
     from zero_ext.memory import memory_stats, release_memory
     from zero_ext.pipe import (
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "ConfigError",
     "CrossEntropyLoss",
     "GatherError",
@@ -52,7 +53,7 @@ __all__ = [
 
 _HOMES = {
     "activation": ("initialize", "install", "uninstall"),
-    "errors": ("ConfigError", "ZeroExtError", "ZeroExtWarning"),
+    "errors": ("CheckpointError", "ConfigError", "ZeroExtError", "ZeroExtWarning"),
     "gather": ("GatherError", "GatheredParameters", "iter_gathered"),
     "memory": ("memory_stats", "release_memory"),
     "pipe": (

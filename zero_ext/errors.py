@@ -11,6 +11,10 @@ class ConfigError(ZeroExtError, ValueError):
     """A setting is unknown, has a bad value, or does not fit the model or the job."""
 
 
+class CheckpointError(ZeroExtError):
+    """A save or a load failed, or was refused. Every rank raises it."""
+
+
 class ZeroExtWarning(UserWarning):
     """Something that zero_ext did differently from what was asked, or that needs attention."""
 

@@ -22,3 +22,11 @@ def resumes(name, **options):
 def test_in_the_layout_that_wrote_them():
     for name, options in job.RUNS.items():
         resumes(name, **options)
+
+
+@on_ranks(2)
+def test_on_other_ranks_stages_and_zero_stages():
+    resumes("zero0_interleaved", zero=3, stages=1)
+    resumes("zero0_fp16", **{**job.RUNS["zero0_fp16"], "zero": 1, "stages_per_rank": 2})
+    resumes("zero1", zero=0, stages_per_rank=2)
+    resumes("zero3", zero=1)

@@ -15,6 +15,7 @@ import zero_ext
 from zero_ext import comm, compat, gather, memory
 from zero_ext.activation import splitting
 from zero_ext.activation.startup_check import StartupCheck
+from zero_ext.checkpoint import methods as checkpoint_methods
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.frozen import refuse_unfreezing
@@ -109,6 +110,8 @@ def build_engine(
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     if not isinstance(engine, PipelineEngine):
         refuse_unfreezing(engine)
+    if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
+        checkpoint_methods.attach(engine)
     active += memory.attach(engine, settings)
     if settings.timeout is not None:
         comm.set_job_timeout(settings.timeout)

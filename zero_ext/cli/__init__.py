@@ -4,10 +4,10 @@ import argparse
 import sys
 
 import zero_ext
-from zero_ext.cli import check, demo, plan, report, schedule
+from zero_ext.cli import check, demo, export, plan, report, schedule
 from zero_ext.errors import ZeroExtError
 
-COMMANDS = {"demo": demo, "check": check, "schedule": schedule, "plan": plan, "report": report}
+COMMANDS = {"demo": demo, "check": check, "schedule": schedule, "plan": plan, "report": report, "export": export}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -74,6 +74,10 @@ class PipelineSettings(Section):
     reduce: Annotated[ReduceMode, one_of(ReduceMode)] | None = None
 
 
+class CheckpointSettings(Section):
+    enabled: Flag = True
+
+
 class CacheSettings(Section):
     policy: Annotated[CachePolicy, one_of(CachePolicy)] = "pressure"
     every: Count | None = None
@@ -108,6 +112,7 @@ class Settings(Section):
     slow_rank_warning: Seconds | None = 60.0
     gather: GatherSettings = GatherSettings()
     pipeline: PipelineSettings = PipelineSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
     cache: CacheSettings = CacheSettings()
     watch: WatchSettings = WatchSettings()
 

@@ -1,6 +1,7 @@
 """The job that wrote the checkpoints in this folder, by calling ``write`` on four ranks.
 
-They come from zero_ext 0.1.0 and DeepSpeed 0.20.3. ``losses.json`` holds the losses with which each run went on after its save.
+They come from zero_ext 0.1.0 and DeepSpeed 0.20.3. ``losses.json`` holds the losses with which each run went on
+after its save.
 """
 
 import json

@@ -1,107 +1,102 @@
-"""DeepSpeed's pipeline checkpoints under ZeRO-3, and across placements of the layers."""
+"""What a pipeline engine adds to the checkpoint methods of ``zero_ext.checkpoint``."""
 
-import functools
-import inspect
 import os
-import shutil
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
+from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe.engine import PipelineEngine
-from deepspeed.runtime.pipe.module import PipelineModule
 
-from zero_ext import compat
-from zero_ext.errors import ZeroExtError
+from zero_ext.checkpoint.methods import Checkpointing
+from zero_ext.checkpoint.save import finish_pending_save
+from zero_ext.checkpoint.saved.files import header_name
+from zero_ext.checkpoint.view import overriding_method
 from zero_ext.patching import overridden
-from zero_ext.pipe.checkpoint import relocation
-from zero_ext.pipe.checkpoint.saved_state import INDEX_KEY
-from zero_ext.pipe.interleaving import show_stage, stages_per_rank
-from zero_ext.pipe.optim import sharding
+from zero_ext.pipe.checkpoint import whole_model
+from zero_ext.pipe.checkpoint.views import LayersView, PipelineView, host_copy, view_of, without_frozen
 
 
-class CheckpointMethods(PipelineEngine):
-    _layers_moved = False
+class CheckpointMethods(Checkpointing, PipelineEngine):
+    _saving_whole_model = False
 
-    def save_checkpoint(
-        self, save_dir: Any, tag: Any = None, client_state: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        state = {**relocation.parameter_index(self), **(client_state or {})}
-        return super().save_checkpoint(save_dir, tag, state, *args, **kwargs)
+    def _model_view(self) -> PipelineView:
+        return view_of(self)
+
+    def _take_model_step(self, *args: Any, **kwargs: Any) -> Any:
+        """DeepSpeed commits the decoupled writer in ``step``, which a pipeline never calls."""
+        try:
+            finish_pending_save(self)
+        finally:
+            result = super()._take_model_step(*args, **kwargs)
+        return result
 
     def _save_checkpoint(self, save_dir: Any, tag: str, *args: Any, **kwargs: Any) -> None:
-        super()._save_checkpoint(save_dir, tag, *args, **kwargs)
-        written = self._get_ckpt_name(save_dir, tag)
-        if self.zero_optimization_partition_weights() and self.grid.data_parallel_id == 0 and os.path.exists(written):
-            # Stock runs a pipeline only without ZeRO-3, and then looks for this name.
-            name = f"mp_rank_{self.grid.get_model_parallel_rank():02d}_model_states.pt"
-            shutil.copyfile(written, os.path.join(save_dir, tag, name))
+        writer, header = self.checkpoint_engine, self._get_ckpt_name(save_dir, tag)
+        stock = writer.save
+
+        def save(state_dict: Any, path: str) -> None:
+            stock(state_dict, path)
+            if path == header:
+                stock(state_dict, os.path.join(save_dir, tag, header_name(self.grid.get_model_parallel_rank())))
+
+        # Stock runs a pipeline only without ZeRO-3, and then looks for a header that names no replica.
+        copies = self.zero_optimization_partition_weights() and self.grid.data_parallel_id == 0
+        with overridden(writer, save=save if copies and isinstance(self._model_view(), LayersView) else stock):
+            try:
+                super()._save_checkpoint(save_dir, tag, *args, **kwargs)
+            finally:
+                self._curr_ckpt_path = None
+
+    def _copy_recovery_script(self, save_path: Any) -> None:
+        """``zero_to_fp32.py`` cannot read a pipeline's checkpoint. ``zero-ext export`` does."""
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
-        if not self.zero_optimization_partition_weights() or self._curr_ckpt_path is None:
-            return super().module_state_dict(exclude_frozen_parameters)
-        arguments = self._curr_ckpt_path, self.checkpoint_engine, exclude_frozen_parameters
-        return _layer_by_layer(self.module, lambda: PipelineModule.save_state_dict(self.module, *arguments), None)
+        """What DeepSpeed's save methods store. For ``save_checkpoint``, a list of layers goes to layer files."""
+        view = self._model_view()
+        if self._saving_whole_model:
+            return whole_model.state_on_rank_0(view, exclude_frozen_parameters)
+        if not isinstance(view, LayersView):
+            return DeepSpeedEngine.module_state_dict(self, exclude_frozen_parameters=exclude_frozen_parameters)
+        if self._curr_ckpt_path is None:
+            return super().module_state_dict(exclude_frozen_parameters)  # it says that only a save may call it
+        layers = view.numbered_layers
+        if not self.zero_optimization_partition_weights() or overriding_method(self.module, "save_state_dict"):
+            layers = view.layers_behind_functions()
+            # The other writers may exist on the first replica alone.
+            by_torch = type(self.checkpoint_engine).__name__ == "TorchCheckpointEngine"
+            parallel = self.module.checkpoint_parallel_write_pipeline and by_torch
+            with self._whole_stage(None), overridden(self.module, checkpoint_parallel_write_pipeline=parallel):
+                super().module_state_dict(exclude_frozen_parameters)
+        for number, layer in layers.items():
+            state = without_frozen(layer.state_dict(keep_vars=True), exclude_frozen_parameters)
+            if self.grid.data_parallel_id == 0 or self.zero_optimization_partition_weights():
+                state.update({name: host_copy(value) for name, value in state.items()})
+            if self.grid.data_parallel_id == 0:
+                self.checkpoint_engine.save(state, view.layer_path(self._curr_ckpt_path, number))
+        return None
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        call = inspect.signature(super().load_checkpoint).bind(*args, **kwargs)
-        call.apply_defaults()
-        with_state = call.arguments["load_optimizer_states"] and not call.arguments["load_module_only"]
-        if with_state and self.optimizer is not None and not self.zero_optimization():
-            self._check_expert_state_loads()
-        self._layers_moved = False
-        guard: Any = nullcontext()
-        if self.optimizer is not None:
-            load = functools.partial(self._load_optimizer, self.optimizer.load_state_dict, with_state)
-            guard = overridden(self.optimizer, load_state_dict=load)
-        with guard:
-            path, client_state = super().load_checkpoint(*args, **kwargs)
-        if path is not None:
-            client_state.pop(INDEX_KEY, None)
-            if not (with_state or self.zero_optimization()) and hasattr(self.optimizer, "refresh_fp32_params"):
-                self.optimizer.refresh_fp32_params()  # or the next step would bring the old weights back
-        return path, client_state
+    def save_16bit_model(
+        self, save_dir: Any, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        """Rank 0 writes the weights of all stages to one file. Call it on every rank."""
+        with overridden(self, _saving_whole_model=True):
+            return super().save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
 
-    def _check_expert_state_loads(self) -> None:
-        """DeepSpeed 0.18 looks for an MoE model's fp32 optimizer state in the wrong file."""
-        if compat.installed().release >= (0, 19) or self.fp16_enabled() or self.bfloat16_enabled():
-            return
-        experts = torch.tensor(int(self.has_moe_layers), device=self.device)
-        dist.all_reduce(experts, dist.ReduceOp.MAX, self.grid.get_model_parallel_group())
-        if experts.item():
-            raise ZeroExtError(
-                f"DeepSpeed {deepspeed.__version__} lacks a way to load an MoE model's fp32 optimizer state without "
-                "ZeRO. Install 0.19.9 or later, or pass load_optimizer_states=False."
-            )
-
-    def _load_optimizer(self, stock: Callable[..., None], with_state: bool, *args: Any, **kwargs: Any) -> None:
-        # Without ZeRO, stock gives its bf16 optimizer one rank's state where it expects a list of all.
-        if self._layers_moved or (self.using_bf16_optimizer and args and isinstance(args[0], dict)):
-            relocation.load_by_name(self, self._curr_ckpt_path, with_state)
-        else:
-            stock(*args, **kwargs)
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
+        return whole_model.state_on_rank_0(self._model_view(), exclude_frozen_parameters)
 
     def load_module_state_dict(self, checkpoint: Any, strict: bool = True, *args: Any, **kwargs: Any) -> None:
-        moved = torch.tensor(int(relocation.holds_other_layers(self, checkpoint)), device=self.device)
-        dist.all_reduce(moved, dist.ReduceOp.MAX, self.grid.get_model_parallel_group())
-        self._layers_moved = bool(moved.item())
-        if not self.zero_optimization_partition_weights():
-            return super().load_module_state_dict(checkpoint, strict, *args, **kwargs)
-        arguments = self._curr_ckpt_path, self.checkpoint_engine, strict
-        with overridden(self.module, _synchronize_tied_weights=lambda: None):
-            _layer_by_layer(self.module, lambda: PipelineModule.load_state_dir(self.module, *arguments), 0)
-        sharding.synchronize_tied_shards(self.module)
+        """Reached only where the weights cannot go by name, as when a subclass has a loader of its own."""
+        view = self._model_view()
+        if not isinstance(view, LayersView):
+            return DeepSpeedEngine.load_module_state_dict(self, checkpoint, strict, *args, **kwargs)
+        with self._whole_stage(0):
+            super().load_module_state_dict(checkpoint, strict, *args, **kwargs)
+            for number, layer in view.layers_behind_functions().items():
+                if os.path.exists(path := view.layer_path(self._curr_ckpt_path, number)):
+                    layer.load_state_dict(torch.load(path, "cpu", weights_only=False), strict=strict)
 
-
-def _layer_by_layer(module: Any, action: Callable[[], None], modifier_rank: int | None) -> None:
-    """Run ``action`` with the module showing one layer at a time, whole."""
-    for index in range(stages_per_rank(module)):
-        show_stage(module, index)
-        for number, layer in enumerate(module.forward_funcs, module._local_start):
-            if isinstance(layer, torch.nn.Module):
-                gathered = deepspeed.zero.GatheredParameters(list(layer.parameters()), modifier_rank=modifier_rank)
-                with gathered, overridden(module, forward_funcs=[layer], _local_start=number):
-                    action()
+    def _whole_stage(self, modifier_rank: int | None) -> Any:
+        sharded = self.zero_optimization_partition_weights()
+        return deepspeed.zero.GatheredParameters(list(self.module.parameters()), modifier_rank, enabled=sharded)
