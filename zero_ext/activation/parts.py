@@ -110,9 +110,9 @@ def build_engine(
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     if not isinstance(engine, PipelineEngine):
         refuse_unfreezing(engine)
-    if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
-        checkpoint_methods.attach(engine)
     active += memory.attach(engine, settings)
+    if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
+        checkpoint_methods.attach(engine)  # last, since the step hook's destroy undoes the patches inside it
     if settings.timeout is not None:
         comm.set_job_timeout(settings.timeout)
     _announce(f"zero_ext {zero_ext.__version__} active: {', '.join(active) or 'no part'}")

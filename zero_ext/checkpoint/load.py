@@ -19,6 +19,7 @@ from zero_ext.checkpoint import scheduler
 from zero_ext.checkpoint.failures import Failures, listed, ranks
 from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.optimizer_state import OptimizerStateLoad, SavedGroup, saved_groups
+from zero_ext.checkpoint.save import finish_pending_save
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint
 from zero_ext.checkpoint.saved.files import Files, header_name, latest_tag, naming_file
@@ -43,14 +44,18 @@ class LoadOptions(NamedTuple):
     custom_load_fn: Any = None
 
 
-def load_checkpoint(view: ModelView, stock: Callable[..., Any], folder: Any, tag: Any, options: LoadOptions) -> Any:
-    engine, failures = view.engine, Failures(f"Loading the checkpoint in {folder}")
+def load_checkpoint(
+    view: ModelView, stock: Callable[..., Any], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    engine, options = view.engine, LoadOptions(*args, **kwargs)
+    finish_pending_save(engine)
+    failures = Failures(f"Loading the checkpoint in {load_dir}")
     replacements: dict[str, Any] = {}
     with ExitStack() as stack:
         if not engine.load_universal_checkpoint():
-            if (tag := _agreed_tag(folder, failures) if tag is None else str(tag)) is None:
-                return stock(folder, None, **options._asdict())  # it warns, and returns no path
-            load = failures.holding(_Load)(view, os.path.join(folder, tag), options)
+            if (tag := _agreed_tag(load_dir, failures) if tag is None else str(tag)) is None:
+                return stock(load_dir, None, **options._asdict())  # it warns, and returns no path
+            load = failures.holding(_Load)(view, os.path.join(load_dir, tag), options)
             (by_name,) = ranks().max(bool(load and not load.suits_deepspeed))
             if load:
                 with failures.held():
@@ -61,7 +66,7 @@ def load_checkpoint(view: ModelView, stock: Callable[..., Any], folder: Any, tag
         if engine.zero_nvme_offload_optimizer():
             stack.enter_context(overridden(shutil, copytree=failures.holding(shutil.copytree)))
         with overridden(engine, **replacements):
-            path, client_state = stock(folder, tag, **options._asdict())
+            path, client_state = stock(load_dir, tag, **options._asdict())
     failures.raise_together("The engine may hold part of it, so load a checkpoint again before you train.")
     return path, client_state and {key: value for key, value in client_state.items() if key not in records.KEYS}
 

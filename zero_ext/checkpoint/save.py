@@ -82,15 +82,15 @@ class Writes:
 def save_checkpoint(
     view: ModelView,
     stock: Callable[..., Any],
-    folder: Any,
-    tag: Any,
-    client_state: dict[str, Any] | None,
-    save_latest: bool,
-    exclude_frozen_parameters: bool,
+    save_dir: Any,
+    tag: Any = None,
+    client_state: dict[str, Any] | None = None,
+    save_latest: bool = True,
+    exclude_frozen_parameters: bool = False,
 ) -> Any:
     engine = view.engine
     finish_pending_save(engine)
-    save = _Save(engine, folder, f"global_step{engine.global_steps}" if tag is None else str(tag), save_latest)
+    save = _Save(engine, save_dir, f"global_step{engine.global_steps}" if tag is None else str(tag), save_latest)
     writes, holding = save.writes, save.writes.failures.holding
     added = {**_parameter_index(engine), **holding(view.added_records, {})(exclude_frozen_parameters)}
     with contextlib.ExitStack() as stack:
@@ -99,7 +99,7 @@ def save_checkpoint(
         if engine.zero_nvme_offload_optimizer():
             copying = {"copytree": holding(shutil.copytree), "disk_usage": holding(shutil.disk_usage, (0, 0, 0))}
             stack.enter_context(overridden(shutil, **copying))
-        result = stock(folder, save.tag, {**(client_state or {}), **added}, False, exclude_frozen_parameters)
+        result = stock(save_dir, save.tag, {**(client_state or {}), **added}, False, exclude_frozen_parameters)
     for name, state in view.added_files().items():
         writes.write(torch.save, state, os.path.join(save.path, name))
     if engine.checkpoint_engine.get_commit_info() is None:
@@ -110,9 +110,31 @@ def save_checkpoint(
     return result
 
 
+def save_16bit_model(view: ModelView, stock: Callable[..., bool], save_dir: Any, *args: Any, **kwargs: Any) -> bool:
+    engine = view.engine
+    finish_pending_save(engine)
+    gathers = engine.zero_optimization_partition_weights() and engine.zero_gather_16bit_weights_on_model_save()
+    if not (gathers or view.is_pipeline):
+        return stock(save_dir, *args, **kwargs)  # it involves no other rank, and scripts call it on rank 0 alone
+    writes = Writes(engine, f"Saving the model in {save_dir}", "No file has been changed.")
+    with writes.intercepted():
+        saved = stock(save_dir, *args, **kwargs)
+    writes.publish()
+    return saved
+
+
+@contextlib.contextmanager
+def pending_save_first(engine: Any) -> Iterator[None]:
+    """The block runs even if that save has failed, so that a step or a teardown is not left half done."""
+    try:
+        finish_pending_save(engine)
+    finally:
+        yield
+
+
 def finish_pending_save(engine: Any) -> None:
     """The decoupled writer works in the background, from the live tensors. Call this before they change."""
-    if (save := vars(engine).pop(_PENDING, None)) is not None:
+    if (save := vars(engine).pop(_PENDING, None)) is not None and dist.is_initialized():
         save.writes.commit(engine.checkpoint_engine.get_commit_info())
         save.finish()
 

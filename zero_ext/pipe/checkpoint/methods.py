@@ -1,5 +1,6 @@
 """What a pipeline engine adds to the checkpoint methods of ``zero_ext.checkpoint``."""
 
+import functools
 import os
 from typing import Any
 
@@ -8,41 +9,51 @@ import torch
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
-from zero_ext.checkpoint.methods import Checkpointing
-from zero_ext.checkpoint.save import finish_pending_save
+from zero_ext.checkpoint import load, save
 from zero_ext.checkpoint.saved.files import header_name
 from zero_ext.checkpoint.view import overriding_method
 from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import whole_model
-from zero_ext.pipe.checkpoint.views import LayersView, PipelineView, host_copy, view_of, without_frozen
+from zero_ext.pipe.checkpoint.views import LayersView, host_copy, view_of, without_frozen
 
 
-class CheckpointMethods(Checkpointing, PipelineEngine):
+class CheckpointMethods(PipelineEngine):
     _saving_whole_model = False
 
-    def _model_view(self) -> PipelineView:
-        return view_of(self)
+    @functools.wraps(PipelineEngine.save_checkpoint)
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        return save.save_checkpoint(view_of(self), super().save_checkpoint, *args, **kwargs)
 
-    def _take_model_step(self, *args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(PipelineEngine.load_checkpoint)
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        return load.load_checkpoint(view_of(self), super().load_checkpoint, *args, **kwargs)
+
+    @functools.wraps(PipelineEngine.save_16bit_model)
+    def save_16bit_model(self, *args: Any, **kwargs: Any) -> bool:
+        with overridden(self, _saving_whole_model=True):
+            return save.save_16bit_model(view_of(self), super().save_16bit_model, *args, **kwargs)
+
+    def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
         """DeepSpeed commits the decoupled writer in ``step``, which a pipeline never calls."""
-        try:
-            finish_pending_save(self)
-        finally:
-            result = super()._take_model_step(*args, **kwargs)
-        return result
+        with save.pending_save_first(self):
+            super()._take_model_step(*args, **kwargs)
+
+    def destroy(self) -> None:
+        with save.pending_save_first(self):
+            super().destroy()
 
     def _save_checkpoint(self, save_dir: Any, tag: str, *args: Any, **kwargs: Any) -> None:
         writer, header = self.checkpoint_engine, self._get_ckpt_name(save_dir, tag)
         stock = writer.save
 
-        def save(state_dict: Any, path: str) -> None:
+        def save_with_copy(state_dict: Any, path: str) -> None:
             stock(state_dict, path)
             if path == header:
                 stock(state_dict, os.path.join(save_dir, tag, header_name(self.grid.get_model_parallel_rank())))
 
         # Stock runs a pipeline only without ZeRO-3, and then looks for a header that names no replica.
         copies = self.zero_optimization_partition_weights() and self.grid.data_parallel_id == 0
-        with overridden(writer, save=save if copies and isinstance(self._model_view(), LayersView) else stock):
+        with overridden(writer, save=save_with_copy if copies and isinstance(view_of(self), LayersView) else stock):
             try:
                 super()._save_checkpoint(save_dir, tag, *args, **kwargs)
             finally:
@@ -53,7 +64,7 @@ class CheckpointMethods(Checkpointing, PipelineEngine):
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         """What DeepSpeed's save methods store. For ``save_checkpoint``, a list of layers goes to layer files."""
-        view = self._model_view()
+        view = view_of(self)
         if self._saving_whole_model:
             return whole_model.state_on_rank_0(view, exclude_frozen_parameters)
         if not isinstance(view, LayersView):
@@ -76,19 +87,12 @@ class CheckpointMethods(Checkpointing, PipelineEngine):
                 self.checkpoint_engine.save(state, view.layer_path(self._curr_ckpt_path, number))
         return None
 
-    def save_16bit_model(
-        self, save_dir: Any, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
-    ) -> bool:
-        """Rank 0 writes the weights of all stages to one file. Call it on every rank."""
-        with overridden(self, _saving_whole_model=True):
-            return super().save_16bit_model(save_dir, save_filename, exclude_frozen_parameters)
-
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
-        return whole_model.state_on_rank_0(self._model_view(), exclude_frozen_parameters)
+        return whole_model.state_on_rank_0(view_of(self), exclude_frozen_parameters)
 
     def load_module_state_dict(self, checkpoint: Any, strict: bool = True, *args: Any, **kwargs: Any) -> None:
         """Reached only where the weights cannot go by name, as when a subclass has a loader of its own."""
-        view = self._model_view()
+        view = view_of(self)
         if not isinstance(view, LayersView):
             return DeepSpeedEngine.load_module_state_dict(self, checkpoint, strict, *args, **kwargs)
         with self._whole_stage(0):
