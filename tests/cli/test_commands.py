@@ -77,6 +77,7 @@ def test_schedule_shortens_a_long_timeline_and_refuses_bad_input(command, monkey
     assert len(rows) == 4 and all(" ~ " in row and len(row) <= 60 for row in rows)
     assert "allowed values are 1f1b" in command("schedule", "gpipe")[2]
     assert command("schedule", "dualpipev", "--micro-batches", 1)[0] == 1
+    assert "at most 256 ranks" in command("schedule", "--ranks", 100_000)[2]
     with pytest.raises(SystemExit):
         command("schedule", "--ranks", 0)
 

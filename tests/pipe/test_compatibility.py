@@ -5,7 +5,7 @@ import pytest
 
 import zero_ext
 from tests.harness import ROOT, on_ranks
-from tests.pipe import test_slices_and_experts as parallel
+from tests.pipe import test_tensor_and_expert_parallel as parallel
 from tests.pipe.trial import ALL_SCHEDULES, PRECISIONS, Trial, adam, require_exact_stock
 
 PAGE = (ROOT / "docs" / "compatibility.md").read_text()
@@ -19,6 +19,7 @@ def offload(device):
 
 OPTIONS = {
     **{schedule: {"schedule": schedule, "optimizer": adam} for schedule in ALL_SCHEDULES},
+    "reduce: step": {"reduce": "step", "optimizer": adam},
     "bf16": {"precision": "bf16"},
     "fp16": {"precision": "fp16"},
     "torch_autocast": {"precision": "autocast"},
@@ -30,7 +31,7 @@ OPTIONS = {
 
 
 def train(feature, zero):
-    if feature == "tensor slices":
+    if feature == "tensor parallelism":
         engine, reference = parallel.sliced_engine("1f1b", zero)
         for step in range(2):
             parallel.train_sliced(engine, reference, step)

@@ -10,7 +10,7 @@ import pytest
 
 from zero_ext import ConfigError
 from zero_ext.pipe.plan.early_receives import with_early_receives
-from zero_ext.pipe.plan.lowering import Exchange, Expect, PlanError, in_flight, lower, needed_by
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, PlanError, Reduce, in_flight, lower, needed_by
 from zero_ext.pipe.plan.overlap import tuned
 from zero_ext.pipe.plan.program import OVERLAP_LATENCY, PlanOptions, proven_program
 from zero_ext.pipe.plan.schedules import (
@@ -166,7 +166,7 @@ def two_rank_programs():
     return placement, lower(all_actions("1f1b", placement, 3), placement, None).programs
 
 
-def test_the_simulator_finds_a_deadlock_that_gloo_would_forgive():
+def test_the_verifier_finds_a_deadlock_that_gloo_would_forgive():
     placement, programs = two_rank_programs()
     for program in programs:  # both ranks now send before they receive
         index = next(i for i, step in enumerate(program) if isinstance(step, Exchange) and step.sends and step.receives)
@@ -175,7 +175,7 @@ def test_the_simulator_finds_a_deadlock_that_gloo_would_forgive():
         prove(programs, placement, 3)
 
 
-def test_the_simulator_finds_transfers_that_cross():
+def test_the_verifier_finds_transfers_that_cross():
     placement, programs = two_rank_programs()
     first, second = [i for i, step in enumerate(programs[1]) if isinstance(step, Exchange) and step.receives][:2]
     programs[1][first] = Exchange((), programs[1][second].receives)
@@ -183,11 +183,37 @@ def test_the_simulator_finds_transfers_that_cross():
         prove(programs, placement, 3)
 
 
-def test_the_simulator_finds_work_left_out():
+def test_the_verifier_finds_work_left_out():
     placement, programs = two_rank_programs()
     programs[0].pop()
     with pytest.raises(PlanError, match="undone"):
         prove(programs, placement, 3)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_each_stage_is_gathered_once_and_reduced_once_in_a_step_of_any_length(name):
+    for ranks, count, overlap in itertools.product((1, 2, 3, 5), (1, 3, 7, 10), (False, True)):
+        placement = placement_for(name, ranks)
+        program = proven_program(name, placement, count, ranks // 2, PlanOptions(overlap, gather_once=True))
+        for kind in (Gather, Reduce):
+            stages = [step.stage for step in program if type(step) is kind]
+            assert sorted(stages) == sorted(placement.stages_of(ranks // 2))
+
+
+def test_a_reduction_does_not_hold_up_the_previous_stage():
+    *_, last_send, last = proven_program("1f1b", Placement(2), 4, 1, PlanOptions(gather_once=True))
+    assert type(last) is Reduce and last_send.sends[0].message.is_gradient
+
+
+def test_the_verifier_finds_a_pass_on_weights_that_are_not_gathered():
+    placement, programs = two_rank_programs()
+    for program, message in [
+        ([programs[0][0], Gather(0), *programs[0][1:], Reduce(0)], "not gathered"),
+        ([Gather(0), *programs[0][:-1], Reduce(0), programs[0][-1]], "not gathered"),
+        ([Gather(0), *programs[0]], "never reduces"),
+    ]:
+        with pytest.raises(PlanError, match=message):
+            prove([program, programs[1]], placement, 3)
 
 
 def test_the_planner_refuses_a_schedule_that_waits_for_itself():

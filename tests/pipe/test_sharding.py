@@ -16,6 +16,7 @@ from tests.pipe.trial import (
     Trial,
     adam,
     initialize,
+    language_layers,
     module_for,
     project,
     token_loss,
@@ -84,6 +85,43 @@ def test_a_reduce_setting_that_cannot_apply_is_refused():
         Trial("zb1p", zero=3, reduce="micro_batch")
     with pytest.raises(zero_ext.ConfigError, match="needs ZeRO-2 or ZeRO-3"):
         Trial(zero=1, reduce="micro_batch")
+
+
+@stages
+@on_ranks(4)
+def test_with_reduce_step_the_collectives_do_not_grow_with_the_micro_batches(zero):
+    def collectives(reduce, count):
+        config = {"zero_optimization": {"stage3_max_reuse_distance": 0}}
+        trial = Trial(ranks=2, count=count, zero=zero, reduce=reduce, tied=True, clip=0.3, config=config)
+        group = trial.engine.grid.get_data_parallel_group()
+        data, before = trial.data(), group._get_sequence_number_for_group()
+        trial.engine.train_batch(iter(data[trial.replica]))
+        used = group._get_sequence_number_for_group() - before
+        trial.step_reference(data)
+        trial.check_weights()
+        return used
+
+    assert collectives("step", 2) == collectives("step", 8) < collectives("micro_batch", 8) / 3
+
+
+@on_ranks(2)
+def test_with_reduce_micro_batch_a_layer_is_whole_only_near_its_use():
+    def deep(stages):
+        return language_layers(4 * stages)
+
+    sharding = {"stage3_max_reuse_distance": 0, "stage3_param_persistence_threshold": 0}
+    trial, seen = Trial(ranks=1, zero=3, layers=deep, config={"zero_optimization": sharding}), []
+
+    def look(*_):
+        gathered = sum(any(parameter.numel() for parameter in layer.parameters()) for layer in trial.layers)
+        seen.append((gathered, len(trial.engine._sharded.stash.sums)))
+
+    for block in trial.layers[1:-1]:
+        block.up.register_forward_hook(look)
+        block.up.register_full_backward_hook(look)
+    trial.step()
+    layers, gradients = map(max, zip(*seen, strict=True))
+    assert layers == 2 and 0 < gradients <= len(list(trial.layers[1].parameters()))
 
 
 @on_ranks(4)

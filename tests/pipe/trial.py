@@ -149,6 +149,7 @@ class Trial:
         precision="fp32",
         clip=0.0,
         optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.5),
+        scheduler=None,
         overlap=False,
         reduce=None,
         config=None,
@@ -171,8 +172,10 @@ class Trial:
             specs[0], specs[-1] = Shared(self.layers[0]), Shared(self.layers[0], project)
         self.reference = copy.deepcopy(nn.Sequential(*self.layers))
         self.reference_optimizer = optimizer(list(self.reference.parameters()))
+        self.reference_scheduler = scheduler and scheduler(self.reference_optimizer)
         twins = list(zip(nn.Sequential(*self.layers).parameters(), self.reference.parameters(), strict=True))
 
+        self.starts = [parameter.detach().clone() for parameter in self.reference.parameters()]
         module = module_for(schedule, specs, ranks, loss_fn=loss_fn, **module_options)
         held = set(module.parameters())
         self.twins = [(mine, theirs, theirs.detach().clone()) for mine, theirs in twins if mine in held]
@@ -197,6 +200,7 @@ class Trial:
             stock,
             model=module,
             optimizer=optimizer(list(module.parameters())),
+            lr_scheduler=scheduler,
             config=self.config,
             training_data=training_data,
         )
@@ -218,6 +222,8 @@ class Trial:
         self.reference_norm = nn.utils.clip_grad_norm_(self.reference.parameters(), self.clip or float("inf"))
         self.reference_optimizer.step()
         self.reference_optimizer.zero_grad()
+        if self.reference_scheduler:
+            self.reference_scheduler.step()
         return loss.item()
 
     def step(self, data=None, feed=iter):
@@ -238,6 +244,15 @@ class Trial:
     def check_weights(self):
         errors = list(self.errors())
         assert all(error <= 1 for error in errors), errors
+
+    def continue_from(self, other):
+        """The unsplit model takes over another trial's, whose checkpoint the engine has loaded."""
+        self.reference.load_state_dict(other.reference.state_dict())
+        self.reference_optimizer.load_state_dict(other.reference_optimizer.state_dict())
+        if self.reference_scheduler:
+            self.reference_scheduler.load_state_dict(other.reference_scheduler.state_dict())
+        starts = dict(zip(self.reference.parameters(), other.starts, strict=True))
+        self.twins = [(mine, theirs, starts[theirs]) for mine, theirs, _ in self.twins]
 
     def run(self, steps=2):
         for _ in range(steps):

@@ -126,6 +126,43 @@ def test_two_stages_by_two_slices(schedule, zero, partitioned):
         train_sliced(engine, reference, step)
 
 
+class Columns(nn.Module):
+    """Ends a stage in the middle of a sliced block, so its hidden tensor differs between the ranks."""
+
+    def __init__(self, weight, order):
+        super().__init__()
+        self.weight, self.order = nn.Parameter(weight.detach().clone()), order
+
+    def forward(self, x):
+        return (x @ self.weight, (x > -1).float())[:: self.order]
+
+
+class Rows(Columns):
+    def forward(self, pair):
+        hidden, mask = pair[:: self.order]
+        return SumOverSlices.apply(hidden.tanh() @ self.weight, self.group, True) * mask
+
+
+@on_ranks(4)
+def test_a_first_tensor_or_gradient_that_differs_between_the_ranks_is_sent_whole():
+    for order in (1, -1):
+        torch.manual_seed(0)
+        up, down = torch.randn(8, 6, requires_grad=True), torch.randn(6, 8, requires_grad=True)
+        data = [tuple(torch.randn(2, 1, 8)) for _ in range(4)]
+        topology = PipeModelDataParallelTopology(num_pp=2, num_mp=2, num_dp=1)
+        part = topology.get_coord(dist.get_rank()).model
+        layers = [Columns(up.chunk(2, 1)[part], order), Rows(down.chunk(2)[part], order)]
+        module = module_for("1f1b", layers, topology=topology, loss_fn=nn.functional.mse_loss)
+        layers[1].group = module.mpu().get_slice_parallel_group()
+        config = config_for(0, "1f1b", gradient_clipping=0.0)
+        initialize(model=module, optimizer=torch.optim.SGD(module.parameters(), lr=1.0), config=config).train_batch(
+            iter(data)
+        )
+        (sum(nn.functional.mse_loss((x @ up).tanh() @ down * (x > -1), y) for x, y in data) / 4).backward()
+        expected = [(up - up.grad).chunk(2, 1)[part], (down - down.grad).chunk(2)[part]]
+        torch.testing.assert_close(whole(layers[module.stage_id].weight), expected[module.stage_id].detach())
+
+
 @pytest.mark.parametrize("zero", [2, 3])
 @on_ranks(8)
 def test_slices_with_sharded_replicas(zero):
