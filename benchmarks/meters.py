@@ -1,16 +1,21 @@
 """Counts the tensor bytes that a piece of work allocates."""
 
+import ctypes
 import gc
 import itertools
+import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.profiler import ProfilerActivity, profile
 
+from benchmarks import Skipped
 from benchmarks.measure import on_gpu
 from zero_ext.cli.demo.meter import ByteMeter
 
@@ -69,3 +74,21 @@ def allocator_peak(action: Callable[[], Any]) -> int:
         action()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events if event.name() == "[memory]"), initial=0))
+
+
+def require_resident_peak() -> None:
+    if sys.platform != "linux":
+        raise Skipped("It reads the peak of resident memory from Linux's /proc.")
+
+
+def resident_peak(action: Callable[[], Any]) -> tuple[int, Any]:
+    """How far the process's resident memory rises, mapped files included, and the action's result."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the action could reuse freed memory unseen
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before, result = _high_water_mark(), action()
+    return _high_water_mark() - before, result
+
+
+def _high_water_mark() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

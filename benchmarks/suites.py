@@ -26,6 +26,7 @@ SUITES = {
     "zero": Suite("pipeline.zero", "Pipelines with ZeRO", 4, ("rounds", "micro_batches")),
     "hugging_face": Suite("pipeline.hugging_face", "A Hugging Face model", 2, (*_TIMED_PIPELINE, "model")),
     "weights": Suite("weights", "Loading and saving a Transformers model", 2),
+    "resume": Suite("resume", "Resuming in another layout", 2),
     "gather": Suite("gather", "Gathers", 2),
     "step_hook": Suite("step_hook", "The step hook", 2),
     "simulated": Suite("pipeline.simulated", "Schedules on 64 ranks", 0, ("micro_batches", "schedules")),

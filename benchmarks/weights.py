@@ -1,9 +1,5 @@
 """Host memory while a Transformers model is loaded into a pipeline, and while it is saved."""
 
-import ctypes
-import gc
-import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +11,7 @@ import torch.distributed as dist
 import zero_ext
 from benchmarks import Skipped, events
 from benchmarks.measure import everyones
+from benchmarks.meters import require_resident_peak, resident_peak
 from benchmarks.suites import Row
 from zero_ext import hf
 from zero_ext.safetensors_io import ShardedWriter
@@ -29,8 +26,7 @@ def run(quick: bool) -> Iterator[Row]:
         hf.require("This suite")
     except ImportError as error:
         raise Skipped(str(error)) from None
-    if sys.platform != "linux":
-        raise Skipped("It reads the peak of resident memory from Linux's /proc.")
+    require_resident_peak()
     import transformers
 
     transformers.logging.disable_progress_bar()
@@ -85,7 +81,7 @@ def _save_as_the_trainer_does(engine: Any, folder: Path) -> None:
 def _loading(contender: str, load: Callable[..., Any], folder: Path, dtype: torch.dtype) -> Row:
     workload = f"load bfloat16 files as {str(dtype).removeprefix('torch.')}"
     events.tell("progress", f"{workload}, {contender}")
-    peak, engine = _resident_peak(lambda: _pipeline(load, folder, dtype))
+    peak, engine = resident_peak(lambda: _pipeline(load, folder, dtype))
     share = sum(param.nbytes for param in engine.module.parameters())
     engine.destroy()
     return _row(workload, contender, peak, share)
@@ -93,22 +89,9 @@ def _loading(contender: str, load: Callable[..., Any], folder: Path, dtype: torc
 
 def _saving(workload: str, contender: str, save: Callable[[], None]) -> Row:
     events.tell("progress", f"{workload}, {contender}")
-    return _row(workload, contender, _resident_peak(save)[0], FILE_BYTES)
+    return _row(workload, contender, resident_peak(save)[0], FILE_BYTES)
 
 
 def _row(workload: str, contender: str, peak: int, unit: int) -> Row:
     peak, unit = max(everyones((peak, unit)), key=lambda pair: pair[0] / pair[1])
     return {"workload": workload, "contender": contender, "peak_bytes": peak, "unit_bytes": unit, "units": peak / unit}
-
-
-def _resident_peak(action: Callable[[], Any]) -> tuple[int, Any]:
-    """How far the process's resident memory rises, mapped files included, and the action's result."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the action could reuse freed memory unseen
-    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before, result = _high_water_mark(), action()
-    return _high_water_mark() - before, result
-
-
-def _high_water_mark() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

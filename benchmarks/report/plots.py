@@ -23,6 +23,7 @@ _PANELS = {
     "depth": [_PEAK],
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
     "hugging_face": [_PEAK, _STEP],
+    "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
     "weights": [("peak_bytes", "rise of host memory (MB)", _MEGABYTES)],
     "gather": [("ms", "entry and exit (ms)", 1)],
     "step_hook": [_STEP, ("held_bytes", "memory between steps (MB)", _MEGABYTES)],

@@ -59,6 +59,13 @@ COLUMNS = {
         Column("The rank's share, or a file (MB)", "unit_bytes", _megabytes),
         Column("Ratio", "units", _ratio),
     ),
+    "resume": (
+        Column("Saved as", "workload"),
+        Column("Then", "contender"),
+        Column("Peak host memory (MB)", "peak_bytes", _megabytes),
+        Column("Own state, or the exported model (MB)", "state_bytes", _megabytes),
+        Column("Ratio", "state_ratio", _ratio),
+    ),
     "gather": (
         Column("Parameters", "workload"),
         Column("Mode", "mode"),

@@ -64,10 +64,23 @@ def _weights(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
         yield _at_most(f"host memory over {unit}, {row['workload']}", row["units"], 1.25)
 
 
+def _resume(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    row = max((row for row in rows if row["contender"] != "exported"), key=lambda row: row["state_ratio"])
+    yield _at_most(f"host memory over the rank's own state, worst ({row['contender']})", row["state_ratio"], 2)
+
+
 def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     for row in rows:
         yield _at_most(f"growth of live tensor bytes, {row['workload']}", row["live_growth_bytes"], 0)
         yield _at_most(f"growth of RSS in percent, {row['workload']}", 100 * row["resident_growth"], 1)
 
 
-_RULES = {"speed": _speed, "memory": _memory, "depth": _depth, "zero": _zero, "weights": _weights, "soak": _soak}
+_RULES = {
+    "speed": _speed,
+    "memory": _memory,
+    "depth": _depth,
+    "zero": _zero,
+    "weights": _weights,
+    "resume": _resume,
+    "soak": _soak,
+}
