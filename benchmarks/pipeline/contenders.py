@@ -11,6 +11,8 @@ from deepspeed.pipe import LayerSpec
 from deepspeed.runtime.utils import partition_uniform
 from torch import Tensor, nn
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import zero_ext
 from benchmarks import Skipped, events
@@ -33,6 +35,7 @@ class Contender(NamedTuple):
     engine: str
     schedule: str
     overlap: bool = False
+    reduce: str | None = None
 
     @property
     def name(self) -> str:
@@ -135,7 +138,9 @@ def build_engine(
     package: Any = deepspeed
     if contender.engine == "zero_ext":
         package = zero_ext
-        config["zero_ext"] = {"pipeline": {"schedule": contender.schedule, "overlap": contender.overlap}}
+        config["zero_ext"] = {
+            "pipeline": {"schedule": contender.schedule, "overlap": contender.overlap, "reduce": contender.reduce}
+        }
     updates = optimizer(module.parameters(), lr=workload.learning_rate)
     return package.initialize(model=module, optimizer=updates, config=config)[0]
 
@@ -170,6 +175,34 @@ def _torch_step(name: str, workload: Workload, data: list[tuple[Tensor, Tensor]]
         return torch.stack(losses).detach().mean() if losses else None
 
     return step
+
+
+def build_with_fsdp(workload: Workload, count: int, ranks: int) -> tuple[Step, torch.optim.Optimizer]:
+    """Torch's 1F1B with Adam, each stage sharded over its replicas by FSDP2. The ranks lie as DeepSpeed's do."""
+    device = accelerator_device()
+    mesh = init_device_mesh(device.type, (ranks, dist.get_world_size() // ranks), mesh_dim_names=("stage", "replica"))
+    index, replica = mesh.get_coordinate()
+    module = _copy_of_stage(workload, index, ranks)
+    precision = MixedPrecisionPolicy(param_dtype=workload.batches[0][0].dtype)
+    for part in (*module.children(), module):
+        fully_shard(part, mesh=mesh["replica"], mp_policy=precision)
+    stage = pipelining.PipelineStage(module, index, ranks, device, group=mesh.get_group("stage"))
+    schedule = pipelining.Schedule1F1B(stage, count, loss_fn=workload.loss_fn)
+    optimizer = torch.optim.Adam(module.parameters(), workload.learning_rate)
+    inputs, labels = map(torch.cat, zip(*workload.micro_batches(count, first=replica), strict=True))
+
+    def step() -> Tensor | None:
+        losses: list[Tensor] = []
+        given = [inputs] if stage.is_first else []
+        schedule.step(*given, target=labels if stage.is_last else None, losses=losses, return_outputs=False)
+        optimizer.step()
+        optimizer.zero_grad()
+        if not losses:
+            return None
+        dist.all_reduce(loss := torch.stack(losses).detach().mean(), group=mesh.get_group("replica"))
+        return loss / mesh["replica"].size()
+
+    return step, optimizer
 
 
 def build_limit(workload: Workload, count: int) -> Step:

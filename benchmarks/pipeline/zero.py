@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -11,7 +12,7 @@ from benchmarks import Skipped, events
 from benchmarks.measure import check_losses, on_gpu, take_turns, worst
 from benchmarks.meters import metered, reset_peak, settle
 from benchmarks.pipeline import compare
-from benchmarks.pipeline.contenders import Contender, Step, build_engine
+from benchmarks.pipeline.contenders import Contender, Step, build_engine, build_with_fsdp
 from benchmarks.pipeline.workloads import Workload, equal_layers
 from benchmarks.suites import Row
 
@@ -19,8 +20,18 @@ STAGES = 2
 # Width and sequence length.
 SIZE, SIZE_ON_GPU, QUICK_SIZE = (192, 16), (1024, 256), (128, 16)
 PRECISIONS = {"fp32": (torch.float32, compare.TOLERANCE), "bf16": (torch.bfloat16, 1e-2)}
-# Stock refuses ZeRO-2 and ZeRO-3 under a pipeline.
-FIELD = (*(("zero_ext", stage) for stage in range(4)), ("stock", 0), ("stock", 1))
+# The engine, the ZeRO stage and pipeline.reduce. Stock refuses ZeRO-2 and ZeRO-3 under a pipeline.
+FIELD = {
+    "zero_ext ZeRO-0": ("zero_ext", 0, None),
+    "zero_ext ZeRO-1": ("zero_ext", 1, None),
+    "zero_ext ZeRO-2": ("zero_ext", 2, "micro_batch"),
+    "zero_ext ZeRO-2, reduce step": ("zero_ext", 2, "step"),
+    "zero_ext ZeRO-3": ("zero_ext", 3, "micro_batch"),
+    "zero_ext ZeRO-3, reduce step": ("zero_ext", 3, "step"),
+    "stock ZeRO-0": ("stock", 0, None),
+    "stock ZeRO-1": ("stock", 1, None),
+    "torch with FSDP2": ("torch", None, "step"),
+}
 
 
 def run(quick: bool, rounds: int | None = None, micro_batches: int | None = None) -> Iterator[Row]:
@@ -40,30 +51,53 @@ def run(quick: bool, rounds: int | None = None, micro_batches: int | None = None
 
 def _compare(workload: Workload, count: int, rounds: int, tolerance: float) -> Iterator[Row]:
     rows, steps = {}, {}
-    for engine, stage in FIELD:
-        name = f"{engine} ZeRO-{stage}"
+    for name, (engine, stage, reduce) in FIELD.items():
         events.tell("progress", f"{workload.name}, bytes of {name}")
-        steps[name], figures = _build_and_meter(workload, count, engine, stage)
-        rows[name] = {"workload": workload.name, "contender": name, "engine": engine, "zero_stage": stage, **figures}
+        steps[name], figures = _build_and_meter(workload, count, engine, stage, reduce)
+        heading = {"workload": workload.name, "contender": name, "engine": engine, "zero_stage": stage}
+        rows[name] = {**heading, "reduce": reduce, **figures}
     check_losses({name: row["losses"] for name, row in rows.items()}, tolerance)
     seconds, unsharded = take_turns(steps, rounds, workload.name), next(iter(rows.values()))
     for name, row in rows.items():
         ratios = {f"{kind}_ratio": row[f"{kind}_bytes"] / unsharded[f"{kind}_bytes"] for kind in ("state", "peak")}
+        if row["engine"] == "zero_ext" and row["reduce"] and not on_gpu():  # NVLink has no counter here
+            ratios["traffic_ratio"] = _bytes_sent(steps[name], 4 * count) / _bytes_sent(steps[name], count)
         yield {**row, "micro_batches": count, **ratios, **compare.timing(name, seconds)}
 
 
-def _build_and_meter(workload: Workload, count: int, kind: str, stage: int) -> tuple[Step, Row]:
-    """The state is all that is alive as the optimizer's step begins: every gradient is there, and no activation."""
+def _bytes_sent(step: Any, count: int) -> int:
+    """Through all network interfaces of the busiest node, so nothing else should use them meanwhile."""
+    dist.barrier()
+    before = psutil.net_io_counters().bytes_sent
+    dist.barrier()
+    step(count)
+    dist.barrier()
+    return worst([psutil.net_io_counters().bytes_sent - before])[0]
+
+
+def _build(workload: Workload, count: int, kind: str, stage: int | None, reduce: str | None) -> tuple[Step, Any]:
+    if kind == "torch":
+        return build_with_fsdp(workload, count, STAGES)
     # DeepSpeed's default bucket holds 500 million elements, which is meant for a far larger model.
     bucket = sum(parameter.numel() for parameter in workload.layers[0].parameters()) // 4
     sharding = {"stage": stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket // 2 * 2}
     sharding.update(stage3_prefetch_bucket_size=bucket, stage3_param_persistence_threshold=bucket // 64)
     config: dict[str, Any] = {"zero_optimization": sharding, "bf16": {"enabled": workload.name == "bf16"}}
+    engine = build_engine(Contender(kind, "1f1b", reduce=reduce), workload, count, STAGES, torch.optim.Adam, **config)
+
+    def step(length: int = count) -> torch.Tensor:
+        data = iter(workload.micro_batches(length, first=engine.grid.data_parallel_id))
+        return engine.train_batch(data) if length == count else engine.train_batch(data, num_micro_batches=length)
+
+    return step, engine.optimizer
+
+
+def _build_and_meter(workload: Workload, count: int, *contender: Any) -> tuple[Step, Row]:
+    """The state is all that is alive as the optimizer's step begins: every gradient is there, and no activation."""
     states, losses = [], []
     with metered() as meter:
-        engine = build_engine(Contender(kind, "1f1b"), workload, count, STAGES, torch.optim.Adam, **config)
-        data = workload.micro_batches(count, first=engine.grid.data_parallel_id)
-        update = engine.optimizer.step
+        step, optimizer = _build(workload, count, *contender)
+        update = optimizer.step
 
         @functools.wraps(update)
         def observed_update(*args: Any, **kwargs: Any) -> Any:
@@ -71,14 +105,11 @@ def _build_and_meter(workload: Workload, count: int, kind: str, stage: int) -> t
             states.append(meter.live)
             return update(*args, **kwargs)
 
-        def step() -> torch.Tensor:
-            return engine.train_batch(iter(data))
-
-        engine.optimizer.step = observed_update
+        optimizer.step = observed_update
         for _ in range(compare.CHECKED_STEPS):
             reset_peak(meter)
             losses.append(compare.loss_of(step))
-        engine.optimizer.step = update
+        optimizer.step = update
         figures = states[-1], meter.peak
     state, peak = worst(figures)
     return step, {"losses": worst(losses), "state_bytes": state, "peak_bytes": peak}

@@ -18,7 +18,7 @@ _MEGABYTES = 1e-6
 # For each suite, a panel for each of: the field, the axis's label, and the factor from one to the other.
 _PEAK, _STEP = ("peak_bytes", "peak (MB)", _MEGABYTES), ("ms", "step (ms)", 1)
 _PANELS = {
-    "speed": [("over_limit", "step time over the limit", 1)],
+    "speed": [("over_limit", "step time / ideal", 1)],
     "memory": [_PEAK],
     "depth": [_PEAK],
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
@@ -27,7 +27,7 @@ _PANELS = {
     "weights": [("peak_bytes", "rise of host memory (MB)", _MEGABYTES)],
     "gather": [("ms", "entry and exit (ms)", 1)],
     "step_hook": [_STEP, ("held_bytes", "memory between steps (MB)", _MEGABYTES)],
-    "simulated": [("over_limit", "step time over the limit", 1), ("peak_activations", "peak activations", 1)],
+    "simulated": [("over_limit", "step time / ideal", 1), ("peak_activations", "peak activations", 1)],
 }
 
 
@@ -122,7 +122,7 @@ def _overview(memory: dict[str, Any], speed: dict[str, Any]) -> Figure:
     for rows in _grouped(timed, lambda row: row["engine"]).values():
         best_other = sorted((row for row in rows if row["schedule"] != "1f1b"), key=lambda row: row["over_limit"])[:1]
         shown += [rows[0], *(row for row in best_other if row is not rows[0])]
-    _bars(right, shown, "over_limit", "step time over the limit with no bubble and no traffic", 1)
+    _bars(right, shown, "over_limit", "step time / ideal (no bubble, no communication)", 1)
     right.axvline(1, color="black", linewidth=0.8, linestyle=":")
     right.set_title(f"{heading('speed', speed)}: 1f1b, and the best other", fontsize=10)
     settings = dict.fromkeys(where(result["setting"]) for result in (memory, speed))

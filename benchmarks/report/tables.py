@@ -38,7 +38,7 @@ _WHO = (Column("Workload", "workload"), Column("Contender", "contender"))
 _COUNT = Column("Micro-batches", "micro_batches")
 _STEP = Column("Step (ms)", "ms", _milliseconds)
 _TIME = (_STEP, Column("Time / first", "time_ratio", _ratio))
-_LIMIT = Column("Time / limit", "over_limit", _ratio)
+_LIMIT = Column("Time / ideal", "over_limit", _ratio)
 _PEAK = (Column("Peak (MB)", "peak_bytes", _megabytes), Column("Peak / first", "peak_ratio", _ratio))
 _HELD = Column("Held (MB)", "held_bytes", _megabytes)
 COLUMNS = {
@@ -51,6 +51,7 @@ COLUMNS = {
         Column("State / first", "state_ratio", "{:.3f}".format),
         *_PEAK,
         *_TIME,
+        Column("Bytes sent with 4x the micro-batches", "traffic_ratio", _ratio),
     ),
     "hugging_face": (*_WHO, _COUNT, *_PEAK, _HELD, *_TIME),
     "weights": (

@@ -26,7 +26,9 @@ def _speed(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     if result["quick"]:  # its layers are smaller and its rounds few
         return
     for row in _where(rows, contender="zero_ext 1f1b"):
-        yield _at_most(f"1f1b over stock's, {row['workload']}", row["time_ratio"], 1)
+        yield _at_most(
+            f"1f1b over stock's, {row['workload']}", row["time_ratio"], 0.8 if "tiny" in row["workload"] else 1
+        )
     ours, torch = (_where(rows, workload="large layers", engine=engine) for engine in ("zero_ext", "torch"))
     if not ours:
         return
@@ -34,7 +36,7 @@ def _speed(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     link = setting["link"] and bits_per_second(setting["link"])
     bounds = {(2, 1, None, 4): 1.08, (2, 2, 10**8, 8): 1.18}
     if bound := bounds.get((setting["ranks"], setting["nodes"], link, best["micro_batches"])):
-        yield _at_most(f"the best schedule ({best['schedule']}) over the limit", best["over_limit"], bound)
+        yield _at_most(f"the best schedule ({best['schedule']}) over the ideal", best["over_limit"], bound)
     if torch:
         rival = min(torch, key=lambda row: row["over_limit"])
         what = f"the best schedule ({best['schedule']}) over torch's best ({rival['schedule']})"
@@ -54,8 +56,14 @@ def _depth(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
 
 
 def _zero(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
-    for row in _where(rows, zero_stage=3):
+    for row in _where(rows, contender="zero_ext ZeRO-3"):
         yield _at_most(f"ZeRO-3's state over ZeRO-0's, {row['workload']}", row["state_ratio"], 0.55)
+    for row in _where(rows, engine="zero_ext", reduce="step"):
+        which = f"{row['contender']}, {row['workload']}"
+        if "traffic_ratio" in row:
+            yield _at_most(f"bytes sent with four times the micro-batches, {which}", row["traffic_ratio"], 1.25)
+        if row["zero_stage"] == 3 and not result["quick"]:
+            yield _at_most(f"step time over ZeRO-0's, {which}", row["time_ratio"], 1.6)
 
 
 def _weights(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:

@@ -1,7 +1,6 @@
 """ZeRO-3 inside a pipeline, where a stage is sharded over its replicas and not over all ranks."""
 
 import copy
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,18 +50,15 @@ def _count_layer_params(stock: Callable[[Any], list[int]], module: Any) -> list[
         return stock(module)
 
 
-def _synchronize_tied_weights(stock: Callable[[Any], None] | None, module: Any) -> None:
+def _synchronize_tied_weights(stock: Callable[[Any], None], module: Any) -> None:
     pairs = module.get_tied_weights_and_groups()
-    if stock and not any(hasattr(weight, "ds_id") for weight, _ in pairs):
+    if not any(hasattr(weight, "ds_id") for weight, _ in pairs):
         return stock(module)
     for weight, group in pairs:
         weight.partition()
         shard = weight.ds_tensor.to(accelerator_device())
         dist.broadcast(shard, dist.get_global_rank(group, 0), group)
         weight.ds_tensor.copy_(shard)
-
-
-synchronize_tied_shards = functools.partial(_synchronize_tied_weights, None)
 
 
 def sharded_beyond_stage(module: Any) -> bool:
