@@ -33,6 +33,7 @@ def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
             outputs = function(*args, **kwargs)
     finally:
         segment.forget_saved()
+        torch.clear_autocast_cache()  # or it would keep the 16-bit weights that this layer no longer saves
     if versions != [tensor._version for tensor in inputs]:
         raise ZeroExtError(f"A checkpointed layer changed its input in place, so it cannot be recomputed. {_IN_PLACE}")
     return outputs
