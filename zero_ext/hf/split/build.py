@@ -1,6 +1,7 @@
 """Turns the arguments of ``initialize`` for a Transformers model into those for its pipeline."""
 
 import copy
+import gc
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -54,6 +55,8 @@ def split_arguments(
         stages = set(placement.stages_of(dist.get_rank() // replicas))
         mine = {tensor: name for tensor, name in ownership.names.items() if ownership.stages[tensor] & stages}
         shards.gather(mine, device)
+    if device.type != "cpu":
+        gc.collect()  # a copy whose modules refer to themselves would keep its scratch buffer
     with _failing_together():
         _load(model, mine, device)
     for tensor, name in ownership.names.items():

@@ -62,6 +62,7 @@ class ForwardPass(overrides.TorchFunctionMode):
         self.batch: Batch = {}
         self._occurrences: Counter[Hashable] = Counter()
         self._inputs: set[Slot] = set()
+        self._outside_model: set[Slot] = set()
         self._outside_decoder: set[Slot] = set()
         self._message: dict[str, Any] = {}
 
@@ -131,13 +132,16 @@ class ForwardPass(overrides.TorchFunctionMode):
         return self._event(name, _calling_line(), arguments, call)
 
     def _model(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._outside_model = self._slots_not_in(args, kwargs)  # a loss function has kept these for itself
         return call(*args, **{**kwargs, **self._anatomy.fixed_arguments})
 
     def _decoder(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.block is None:
-            given = {self.tape.slot_of(tensor) for tensor in Arguments(args, kwargs).tensors}
-            self._outside_decoder = set(self.tape.slots) - given
+            self._outside_decoder = self._slots_not_in(args, kwargs)
         return call(*args, **kwargs)
+
+    def _slots_not_in(self, *values: Any) -> set[Slot]:
+        return set(self.tape.slots) - {self.tape.slot_of(tensor) for tensor in Arguments(*values).tensors}
 
     def _block(self, name: str, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.block is not None:
@@ -177,7 +181,7 @@ class ForwardPass(overrides.TorchFunctionMode):
             self.position = self._anatomy.head_position
 
     def _is_needed_later(self, slot: Slot) -> bool:
-        if slot.last_read == self.position:
+        if slot.last_read == self.position or slot in self._outside_model:
             return True
         if surveyed := [self._flow.last_read[key] for key in slot.keys if key in self._flow.last_read]:
             return max(surveyed) >= self._positions.stop

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
-from zero_ext.hf.split.absent import UNFORESEEN
+from zero_ext.hf.split.absent import UNFORESEEN, running_on
 from zero_ext.hf.split.anatomy import SplitError, stored_tensors
 from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall
 from zero_ext.hf.split.ownership import Ownership
@@ -113,12 +113,10 @@ class ModelStage(Stage):
         in_loop = getattr(anatomy.decoder, "gradient_checkpointing", False)
         if in_loop:
             cleanup.enter_context(overridden(anatomy.decoder, gradient_checkpointing=False))
+        if self._module.activation_checkpoint_interval:  # DeepSpeed's own key
+            return frozenset(self.layers)
         layers = {number: anatomy.layers[number] for number in self.layers}
-        return frozenset(
-            number
-            for number, layer in layers.items()
-            if layer.training and getattr(layer, "gradient_checkpointing", in_loop)
-        )
+        return frozenset(n for n, layer in layers.items() if getattr(layer, "gradient_checkpointing", in_loop))
 
     def _run_block(self, cleanup: ExitStack, name: str, call: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         if (number := self._anatomy.layer_numbers.get(name)) is None:
@@ -126,9 +124,8 @@ class ModelStage(Stage):
         self.enter_unit(number - self.layers.start)
         if number not in self.recomputed:
             return self.run_layer(number, call, *args, **kwargs)
-        layer = _RepeatableLayer(
-            self._anatomy.layers[number], call, values.Arguments(*args, *kwargs.values()).snapshot()
-        )
+        snapshot = values.Arguments(*args, *kwargs.values()).snapshot()
+        layer = _RepeatableLayer(self._anatomy.layers[number], call, snapshot, self._device)
         cleanup.callback(layer.undo_changes)
         return self.run_layer(number, layer, *args, **kwargs)
 
@@ -136,17 +133,20 @@ class ModelStage(Stage):
 class _RepeatableLayer:
     """Shows a layer its arguments as they first were, since layers change objects that they share."""
 
-    def __init__(self, layer: Any, call: Callable[..., Any], snapshot: values.Snapshot) -> None:
-        self._layer, self._call, self._snapshot, self._has_run = layer, call, snapshot, False
+    def __init__(self, layer: Any, call: Callable[..., Any], snapshot: values.Snapshot, device: torch.device) -> None:
+        self._layer, self._call, self._snapshot, self._device = layer, call, snapshot, device
+        self._has_run = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            if self._snapshot and self._has_run:
+        is_repeat, self._has_run = self._has_run, True
+        try:
+            if is_repeat:
                 self.undo_changes()
-                stack.callback(self.undo_changes)
-            self._has_run = True
-            stack.enter_context(overridden(self._layer, gradient_checkpointing=False))
-            return self._call(*args, **kwargs)
+            with overridden(self._layer, gradient_checkpointing=False), running_on(self._device):
+                return self._call(*args, **kwargs)
+        finally:
+            if is_repeat:
+                self.undo_changes()
 
     def undo_changes(self) -> None:
         """Also after the pass: a result left in an argument would form a cycle with the graph that keeps it."""

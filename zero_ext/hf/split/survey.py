@@ -68,7 +68,7 @@ class Survey:
         return Anatomy(scratch_copy(self._model, self._device, self._dtype).train())
 
     def rehearse(self, partition: tuple[int, ...]) -> None:
-        """Run all the stages of a copy in turn, and raise unless they give the unsplit result."""
+        """Run all the stages of a copy in turn, and raise unless they give the unsplit result. Call it once."""
         stages = positions_of(partition)
         for (writer, reader), problem in self._side_effects.items():
             if not any(writer in positions and reader in positions for positions in stages):
@@ -81,7 +81,8 @@ class Survey:
                 if positions is not stages[-1]:
                     with seeded(self._device, 1):
                         second = ForwardPass(anatomy, self.flow, positions, self._device).run(second)
-        for got, expected in zip(_results(first), self._expected, strict=True):
+        results, self._expected = self._expected, []
+        for got, expected in zip(_results(first), results, strict=True):
             room = _TOLERANCE * torch.finfo(self._dtype or expected.dtype).eps * expected.nan_to_num().abs().max()
             if got.shape != expected.shape or not torch.allclose(got, expected, 0, float(room), equal_nan=True):
                 raise SplitError(
