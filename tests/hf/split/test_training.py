@@ -52,6 +52,9 @@ def test_schedules_checkpointing_and_adapters():
     for options in ({}, {"use_dora": True}, {"modules_to_save": ["lm_head", "embed_tokens"]}):
         with case(options):
             assert_trains_alike(partial(adapted, **options), schedule="zb1p")
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    with case("prefix tuning, whose keys and values reach every layer in a cache"):
+        assert_trains_alike(lambda: peft.get_peft_model(tiny("llama"), prefix), partition=[2, 2])
 
     engine = assert_trains_alike(partial(adapted, layers_to_transform=[3]), zero(1), partition=[3, 1])
     assert list(engine.stages[0].layers) == [[0, 1, 2], [3]][engine.stage_id]
@@ -92,7 +95,7 @@ def test_evaluation_and_a_loss_of_ones_own():
     torch.testing.assert_close(engine.eval_batch(iter(counted), num_micro_batches=3), loss)
 
     def weighted(model, batch):
-        weights, labels = batch.pop("weights"), batch.pop("labels")
+        weights, labels = batch.pop("weights").sqrt(), batch.pop("labels")
         losses = F.cross_entropy(model(**batch).logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
         return zero_ext.LossSum((losses * weights).sum(), weights.sum())
 
