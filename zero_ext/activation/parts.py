@@ -89,9 +89,8 @@ def build_engine(
     deepspeed.init_distributed(**start_up)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
-    if isinstance(groups.mpu, PipelineParallelGrid) and not isinstance(
-        arguments.get("model"), deepspeed.PipelineModule
-    ):
+    is_pipeline = isinstance(arguments.get("model"), deepspeed.PipelineModule)
+    if isinstance(groups.mpu, PipelineParallelGrid) and not is_pipeline:
         groups.mpu = None  # an earlier pipeline has left its grid there, and a plain engine would fail on it
     if settings.pipeline.stages is not None:
         check.verify(range(dist.get_world_size()))

@@ -19,7 +19,7 @@ from tests.hf.split.support import assert_trains_alike, whole_loss
 from tests.hf.split.tiny_models import ARCHITECTURES, micro_batches, tiny
 
 EXACT, REFUSED, WRONG, UNTRIED = "Exact", "Refused", "Wrong", "Not tried, as the tiny model does not train unsplit"
-PER_START = 25
+PER_START = 12
 
 
 def verdict(architecture, schedule):
@@ -29,8 +29,8 @@ def verdict(architecture, schedule):
         loss = whole_loss(tiny(architecture), micro_batches(4))
         loss.backward()
         assert loss.isfinite()
-    except Exception:
-        return UNTRIED, ""
+    except Exception as error:
+        return UNTRIED, repr(error)[:100]
     try:
         assert_trains_alike(partial(tiny, architecture), tolerance=2e-3, schedule=schedule).destroy()
     except SplitError as refusal:
@@ -50,7 +50,7 @@ def as_text(results):
     paragraphs = []
     for outcome in (EXACT, REFUSED, WRONG, UNTRIED):
         found = {name: reason for name, (kind, reason) in sorted(results.items()) if kind == outcome}
-        if found and any(found.values()):
+        if found and outcome in (REFUSED, WRONG):
             lines = [f"- `{name}`: {reason}" for name, reason in found.items()]
             paragraphs.append("\n".join([f"**{outcome} ({len(found)}):**", "", *lines]))
         elif found:
@@ -70,10 +70,11 @@ def main():
     os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1")
     results = {}
     for start in range(0, len(chosen), PER_START):
-        print(f"{start} of {len(chosen)} done", file=sys.stderr)
         with open(os.devnull, "w") as sink, contextlib.redirect_stdout(sink):
             by_rank = run_ranks(2, verdicts, chosen[start : start + PER_START], options.schedule, timeout=900)
-        results.update({name: max(rank[name] for rank in by_rank) for name in by_rank[0]})
+        for name in by_rank[0]:
+            results[name] = max(rank[name] for rank in by_rank)
+            print(f"{len(results)} of {len(chosen)}", name, *results[name], sep=" | ", file=sys.stderr)
     print(as_text(results))
     return any(kind == WRONG for kind, _ in results.values())
 
