@@ -14,7 +14,7 @@ from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatheredParameters
 from zero_ext.gather.buckets import runs
-from zero_ext.hf import pieces, stored
+from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
@@ -64,7 +64,7 @@ class WeightStream:
         self.model = _model_of(engine)
         self._module = engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
         self._is_split = self._module is not self.model and hasattr(self._module, "build_stages")
-        if not self._is_split and stored.unread(self.model):
+        if not self._is_split and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
         self._world = comm.world(_PURPOSE) if dist.is_initialized() else None
 

@@ -1,5 +1,7 @@
 """TRL's SFTTrainer, as a pipeline when the DeepSpeed config has ``pipeline.stages``."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +9,9 @@ import torch
 import torch.nn.functional as F
 import trl
 
-from zero_ext import CrossEntropyLoss
+from zero_ext import CrossEntropyLoss, patching
 from zero_ext.errors import ConfigError, warn
+from zero_ext.hf.pieces import base_of
 from zero_ext.hf.trainer import Trainer
 from zero_ext.hf.trainer.losses import IGNORED, ChunkedLabelSmoother, mean_over, next_tokens
 
@@ -16,29 +19,28 @@ from zero_ext.hf.trainer.losses import IGNORED, ChunkedLabelSmoother, mean_over,
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """``trl.SFTTrainer`` with the same arguments, global batch, data order, steps and losses."""
 
-    _named_missing_metrics = False
+    @functools.wraps(trl.SFTTrainer.__init__)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._uncounted_tokens: Any = 0
+        if self._starter.stages:
+            _remove_fused_head(base_of(self.model))
+            self._name_missing_metrics()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         if self._starter.stages:
             mask = inputs.get("attention_mask")
             tokens = torch.as_tensor(inputs["input_ids"].numel() if mask is None else mask.sum())
-            self._uncounted_tokens = getattr(self, "_uncounted_tokens", 0) + tokens.to(self.args.device)
+            self._uncounted_tokens = self._uncounted_tokens + tokens.to(self.args.device)
             if self.accelerator.sync_gradients:
                 self._total_train_tokens += int(self.accelerator.reduce(self._uncounted_tokens, "sum"))
                 self._uncounted_tokens = 0
         return super().training_step(model, inputs, num_items_in_batch)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._starter.stages:
-            self._name_missing_metrics()
-            if any(key == "loss" or (key.endswith("_loss") and key != "train_loss") for key in logs):
-                logs["num_tokens" if self.model.training else "eval_num_tokens"] = float(self._total_train_tokens)
+        if self._starter.stages and any(key.endswith("loss") and key != "train_loss" for key in logs):
+            logs["num_tokens" if self.model.training else "eval_num_tokens"] = float(self._total_train_tokens)
         super().log(logs, *args, **kwargs)
-
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        if self._starter.stages:
-            self._name_missing_metrics()
-        return super().train(*args, **kwargs)
 
     def _name_missing_metrics(self) -> None:
         missing = ["entropy", "mean_token_accuracy", *["aux_loss"] * self.aux_loss_enabled]
@@ -48,9 +50,8 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
                 f"metric_for_best_model is {best}, which a pipeline does not compute. "
                 "Use eval_loss, or return it from compute_metrics."
             )
-        if self.is_world_process_zero() and not self._named_missing_metrics:
+        if self.is_world_process_zero():
             warn(f"a pipeline does not compute TRL's metrics {', '.join(missing)}, so the logs leave them out.")
-        self._named_missing_metrics = True
 
     def _stock_loss(self) -> Callable[..., Any]:
         return trl.SFTTrainer.compute_loss
@@ -88,3 +89,10 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
 
     def _predictions(self, outputs: Any, ignore_keys: list[str]) -> Any:
         return outputs.logits
+
+
+def _remove_fused_head(model: Any) -> None:
+    """A pipeline chunks the loss itself. TRL's ``forward`` is tied to this object, and splitting examines a copy."""
+    function = getattr(vars(model).get("forward"), "__func__", None)
+    if function and (original := inspect.getclosurevars(function).nonlocals.get("original_forward")):
+        patching.Patches().set(model, "forward", original)
