@@ -46,7 +46,11 @@ def conversations() -> Dataset:
 
 def make_trainer(args: argparse.Namespace, **options: Any) -> SFTTrainer:
     auto = ["train_micro_batch_size_per_gpu", "train_batch_size", "gradient_accumulation_steps", "gradient_clipping"]
-    config = {**dict.fromkeys(auto, "auto"), "zero_ext": {"pipeline": {"stages": args.stages}}}
+    config = {
+        **dict.fromkeys(auto, "auto"),
+        "zero_optimization": {"stage": 0},
+        "zero_ext": {"pipeline": {"stages": args.stages}},
+    }
     on_gpu = torch.cuda.is_available()
     if not on_gpu:  # Accelerate would pick no backend, and every rank would believe that it is alone
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"

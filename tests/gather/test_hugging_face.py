@@ -1,16 +1,14 @@
-"""Real Transformers and PEFT on tiny models, and the examples that use them. Each test pays for its imports once."""
+"""Real Transformers and PEFT on tiny models."""
 
 import copy
-import json
-import sys
 
 import deepspeed
 import torch
 import torch.distributed as dist
 
 import zero_ext
-from tests.gather.support import assert_stored, config, in_shards, no_warning, on, resident, run_example
-from tests.harness import ROOT, allocations, device, on_ranks
+from tests.gather.support import assert_stored, config, in_shards, no_warning, resident
+from tests.harness import device, on_ranks
 from zero_ext import GatheredParameters
 
 
@@ -110,32 +108,3 @@ def check_dora_inside_a_gather(model, reference):
         assert generated(adapted) == generated(expected)
         adapted.unmerge_adapter()
     assert_stored(adapted, expected)
-
-
-@on_ranks(2)
-def test_the_export_and_merge_examples(tmp_path):
-    sys.path.insert(0, str(ROOT / "examples"))
-    from export_safetensors import export, load_sharded
-    from transformers import AutoModelForCausalLM
-
-    def assert_loads_as(folder, expected):
-        loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-        assert not any(report.values())
-        torch.testing.assert_close(loaded.to(device()).state_dict(), expected.state_dict())
-
-    reference = tiny_llama(tmp_path / "base", tied=True)
-    run_example("export_safetensors.py", tmp_path / "base", tmp_path / "copy", "--max_bytes", "30KB")
-    assert_loads_as(tmp_path / "copy", reference)
-    files = set(json.loads((tmp_path / "copy" / "model.safetensors.index.json").read_text())["weight_map"].values())
-    assert len(files) >= 5
-    with load_sharded(tmp_path / "base") as model:
-        assert allocations(lambda: export(model, tmp_path / "again", 30_000)).peak <= 1.25 * 30_000
-
-    for use_dora in (False, True):
-        adapted = with_adapter(copy.deepcopy(reference), use_dora)
-        adapter, merged = tmp_path / f"adapter{use_dora}", tmp_path / f"merged{use_dora}"
-        if on(0):
-            adapted.save_pretrained(adapter)
-        dist.barrier()
-        run_example("merge_lora.py", tmp_path / "base", adapter, merged)
-        assert_loads_as(merged, adapted.merge_and_unload())

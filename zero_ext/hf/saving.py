@@ -37,17 +37,23 @@ def save_pretrained(
     limit, stream = size_argument("max_shard_size", max_shard_size), WeightStream(engine)
     if is_main_process is None:
         is_main_process = not dist.is_initialized() or dist.get_rank() == 0
+    save(stream, folder, is_main_process, limit, merge_adapters)
+
+
+def save(
+    stream: WeightStream, folder: str | os.PathLike, writes: bool, limit: int, merge_adapters: bool = False
+) -> None:
     # A merge holds the weight, its copy and the adapter's product.
     budget = min(limit // 4, _MOST_AT_ONCE)
     model = stream.model
     if pieces.has_adapters(model) and not merge_adapters:
         for name in model.peft_config:
             target = Path(folder) if name == "default" else Path(folder, name)
-            writer = ShardedWriter(target, None, "adapter_model") if is_main_process else None
+            writer = ShardedWriter(target, None, "adapter_model") if writes else None
             _write(stream, stream.adapter_batches(name, budget), writer, _adapter_config(model, name))
     else:
         parts, tied = pieces.model_pieces(model)
-        writer = ShardedWriter(folder, limit) if is_main_process else None
+        writer = ShardedWriter(folder, limit) if writes else None
         _write(stream, stream.model_batches(parts, budget), writer, _model_config(pieces.base_of(model), tied))
 
 

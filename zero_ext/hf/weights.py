@@ -19,6 +19,7 @@ from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.safetensors_io import size_argument
+from zero_ext.zero3.params import is_sharded
 
 Batch = list[tuple[str, torch.Tensor]]
 _PURPOSE = "streaming the weights"
@@ -56,9 +57,12 @@ def unsupported(engine: Any) -> str | None:
 
 
 class WeightStream:
-    """``engine`` may also be a bare model, whole or sharded by ``zero.Init``."""
+    """``engine`` may also be a bare model, whole or sharded by ``zero.Init``.
 
-    def __init__(self, engine: Any) -> None:
+    With ``alone_if_whole``, a rank that holds all of the weights waits for no other.
+    """
+
+    def __init__(self, engine: Any, alone_if_whole: bool = False) -> None:
         if problem := unsupported(engine):
             raise ZeroExtError(f"zero_ext.hf cannot stream these weights, because {problem}.")
         self.model = _model_of(engine)
@@ -66,7 +70,9 @@ class WeightStream:
         self._is_split = self._module is not self.model and hasattr(self._module, "build_stages")
         if not self._is_split and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
-        self._world = comm.world(_PURPOSE) if dist.is_initialized() else None
+        self.is_whole = not self._is_split and not any(map(is_sharded, self.model.parameters()))
+        is_alone = not dist.is_initialized() or (alone_if_whole and self.is_whole)
+        self._world = None if is_alone else comm.world(_PURPOSE)
 
     def model_batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         likes = {name: pieces.as_meta(like) for piece in parts for name, like in piece.likes.items()}

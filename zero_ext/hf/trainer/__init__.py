@@ -11,12 +11,14 @@ import torch
 import transformers
 
 from zero_ext import memory, patching
+from zero_ext.config import parse_bytes
 from zero_ext.errors import ConfigError
 from zero_ext.hf import loading, saving, weights
 from zero_ext.hf.trainer import refusals
 from zero_ext.hf.trainer.losses import ChunkedLabelSmoother
 from zero_ext.hf.trainer.start import EngineStarter
 from zero_ext.hf.trainer.steps import PooledSteps
+from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE
 
 
 class Trainer(transformers.Trainer):
@@ -39,6 +41,12 @@ class Trainer(transformers.Trainer):
             self._starter.before_training(resumes=bool(resume_from_checkpoint))
             self._steps = None
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        # Once it is wrapped, set_epoch no longer reaches the sampler, which would repeat the first epoch's order.
+        if self._starter.stages and hasattr(dataloader, "set_epoch"):
+            dataloader.set_epoch(int(self.state.epoch))
+        return super().get_resumed_dataloader(dataloader, num_batches)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """A pipeline runs all of a step's micro-batches in the last of these calls, which returns the step's loss."""
@@ -86,7 +94,7 @@ class Trainer(transformers.Trainer):
         return result
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Every rank must call it. Under DeepSpeed, the weights go through ``zero_ext.hf.save_pretrained``."""
+        """Under DeepSpeed, the weights are streamed. In a pipeline or under ZeRO-3, every rank must call it."""
         if self.is_deepspeed_enabled and self.deepspeed is None and loading.is_deferred(self.model):
             raise ConfigError("save_model has nothing to save: the model's weights are read when training starts.")
         source = self.model if self.deepspeed is None else self.deepspeed
@@ -96,7 +104,9 @@ class Trainer(transformers.Trainer):
         # The parent writes the tokenizer and the arguments. The weights come last, as they mark the folder complete.
         with patching.overridden(self.model, save_pretrained=self._save_model_card):
             self._save(folder, state_dict={})
-        saving.save_pretrained(source, folder, is_main_process=self.args.should_save)
+        stream = weights.WeightStream(source, alone_if_whole=True)  # below ZeRO-3, scripts may save on rank 0 alone
+        if self.args.should_save or not stream.is_whole:
+            saving.save(stream, folder, self.args.should_save, parse_bytes(DEFAULT_SHARD_SIZE))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
