@@ -18,6 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import Skipped
 from benchmarks.measure import on_gpu
 from zero_ext.cli.demo.meter import ByteMeter
+from zero_ext.pipe.budget.meter import bytes_by_storage
 
 
 class GpuMeter:
@@ -62,6 +63,18 @@ def settle() -> None:
     """A backend's threads let go of a tensor a little after its transfer has ended."""
     dist.barrier()
     time.sleep(0.2 if on_gpu() else 0.02)
+
+
+def live_tensor_bytes() -> int:
+    """Of all this rank's tensors. Those that wrap others, as FSDP's do, or that lie on the meta device have none."""
+    gc.collect()
+    settle()
+    if on_gpu():
+        return torch.cuda.memory_allocated()
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    with torch._C.DisableTorchFunction():
+        tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
+    return sum(bytes_by_storage(tensors).values())
 
 
 def allocator_peak(action: Callable[[], Any]) -> int:

@@ -25,6 +25,8 @@ SUITES = {
     "depth": Suite("pipeline.depth", "Activation memory of a deep pipeline", 8, ("micro_batches", "schedules")),
     "zero": Suite("pipeline.zero", "Pipelines with ZeRO", 4, ("rounds", "micro_batches")),
     "hugging_face": Suite("pipeline.hugging_face", "A Hugging Face model", 2, (*_TIMED_PIPELINE, "model")),
+    "fine_tuning": Suite("fine_tuning", "Fine-tuning: ZeRO, FSDP2 and a pipeline with memory budgets", 2, ("rounds",)),
+    "chunked_loss": Suite("chunked_loss", "The chunked loss", 1, ("rounds",)),
     "weights": Suite("weights", "Loading and saving a Transformers model", 2),
     "resume": Suite("resume", "Resuming in another layout", 2),
     "gather": Suite("gather", "Gathers", 2),

@@ -24,6 +24,7 @@ _PANELS = {
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
     "hugging_face": [_PEAK, _STEP],
     "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
+    "chunked_loss": [_PEAK, _STEP],
     "weights": [("peak_bytes", "rise of host memory (MB)", _MEGABYTES)],
     "gather": [("ms", "entry and exit (ms)", 1)],
     "step_hook": [_STEP, ("held_bytes", "memory between steps (MB)", _MEGABYTES)],
@@ -37,7 +38,10 @@ def draw(folder: Path, suites: dict[str, Any]) -> None:
     for name in suites:
         (folder / f"{name}.png").unlink(missing_ok=True)  # it may show an earlier run
     for name, result in measured.items():
-        figure = _soak(result["rows"]) if name == "soak" else _suite(name, result["rows"])
+        if name == "fine_tuning":
+            figure = _time_against_memory(result)
+        else:
+            figure = _soak(result["rows"]) if name == "soak" else _suite(name, result["rows"])
         figure.suptitle(heading(name, result))
         figure.savefig(folder / f"{name}.png", dpi=100)
     if {"speed", "memory"} <= measured.keys():
@@ -87,6 +91,30 @@ def _bars(axes: Axes, rows: list[Row], field: str, label: str, factor: float) ->
     axes.margins(x=0.12)
     axes.set_xlabel(label, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
+
+
+def _time_against_memory(result: dict[str, Any]) -> Figure:
+    """Whiskers show the quartiles. A line joins the pipeline's budgets."""
+    figure = Figure(figsize=(8.4, 4.4), layout="constrained")
+    axes = figure.subplots()
+    for engine, rows in _grouped(result["rows"], lambda row: row["engine"]).items():
+        rows, ours = sorted(rows, key=lambda row: row["peak_bytes"]), engine == "zero_ext"
+        peaks, seconds = [row["peak_bytes"] * _MEGABYTES for row in rows], [row["ms"] / 1e3 for row in rows]
+        label = {"zero_ext": "zero_ext pipeline, by memory budget", "stock": "stock DeepSpeed", "fsdp": "PyTorch"}
+        axes.plot(peaks, seconds, "o-" if ours else "s", color=COLOURS[engine], label=label[engine])
+        for index, (row, peak, time) in enumerate(zip(rows, peaks, seconds, strict=True)):
+            axes.vlines(peak, *(each / 1e3 for each in row["ms_quartiles"]), color=COLOURS[engine], linewidth=1)
+            name = row["contender"].removeprefix("stock ")
+            name = name if not ours else f"{row['budget'] * _MEGABYTES:g} MB" if row["budget"] else "no budget"
+            above = 9 if not ours or index % 2 else -16  # neighbours on the line take turns
+            axes.annotate(name, (peak, time), (0, above), textcoords="offset points", ha="center", fontsize=9)
+    axes.margins(x=0.15, y=0.3)
+    axes.set(xlabel="peak tensor memory on the worst rank (MB)", ylabel="step time (s)", ylim=(0, None))
+    axes.legend(frameon=False, loc="lower right", fontsize=9)
+    axes.spines[["top", "right"]].set_visible(False)
+    caption = f"Lower and further left is better. {' '.join(result['notes'][:1])} {where(result['setting'])}"
+    figure.supxlabel(textwrap.fill(caption, 130), fontsize=8, parse_math=False)
+    return figure
 
 
 def _soak(rows: list[Row]) -> Figure:

@@ -54,6 +54,8 @@ COLUMNS = {
         Column("Bytes sent with 4x the micro-batches", "traffic_ratio", _ratio),
     ),
     "hugging_face": (*_WHO, _COUNT, *_PEAK, _HELD, *_TIME),
+    "fine_tuning": (*_WHO, *_PEAK, *_TIME),
+    "chunked_loss": (*_WHO, *_PEAK, *_TIME),
     "weights": (
         *_WHO,
         Column("Rise of host memory (MB)", "peak_bytes", _megabytes),

@@ -66,6 +66,26 @@ def _zero(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
             yield _at_most(f"step time over ZeRO-0's, {which}", row["time_ratio"], 1.6)
 
 
+def _fine_tuning(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    setting, budgeted = result["setting"], [row for row in rows if row["budget"]]
+    for row in budgeted:
+        yield _at_most(f"peak over the budget, {row['contender']}", row["peak_bytes"] / row["budget"], 1)
+    if result["quick"] or (setting["ranks"], setting["device"]) != (2, "cpu"):
+        return
+    link = setting["link"] and bits_per_second(setting["link"])
+    for row in _where(rows, engine="zero_ext", budget=None):
+        yield _at_most("the pipeline's peak over ZeRO-3's", row["peak_ratio"], 0.75)
+        if speedup := {(1, None): 1.4, (2, 10**9): 2.3}.get((setting["nodes"], link)):
+            yield _at_most("the pipeline's step time over ZeRO-3's", row["time_ratio"], round(1 / speedup, 3))
+    for row in budgeted[-1:]:
+        yield _at_most(f"step time over ZeRO-1's with checkpointing, {row['contender']}", row["over_checkpointing"], 1)
+
+
+def _chunked_loss(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    for row in [] if result["quick"] else _where(rows, contender="zero_ext chunked"):
+        yield _at_most(f"time over the plain loss's, {row['workload']}", row["time_ratio"], 1.1)
+
+
 def _weights(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     for row in _where(rows, contender="zero_ext"):
         unit = "the rank's share" if row["workload"].startswith("load") else "one file"
@@ -84,6 +104,8 @@ def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
 
 
 _RULES = {
+    "fine_tuning": _fine_tuning,
+    "chunked_loss": _chunked_loss,
     "speed": _speed,
     "memory": _memory,
     "depth": _depth,

@@ -1,0 +1,111 @@
+"""The same optimizer step, with every target weighed alike, on each engine."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import zero_ext
+from benchmarks import Skipped
+from benchmarks.fine_tuning.workload import MICRO_BATCHES_PER_RANK, Batch, Workload, targets_in
+from zero_ext.comm import accelerator_device
+
+Step = Callable[[list[Batch]], float]  # of the whole job's micro-batches; gives their loss
+
+_CLIPPING = 1.0
+_BUCKET = 1_000_000  # DeepSpeed's default holds 500 million elements, which is meant for a far larger model
+
+
+class Contender(NamedTuple):
+    engine: str
+    zero_stage: int | None = None
+    checkpointing: bool = False
+    budget: int | None = None
+
+    @property
+    def name(self) -> str:
+        if self.engine == "zero_ext":
+            return "zero_ext pipeline" + (f", {self.budget / 1e6:g} MB" if self.budget else "")
+        return f"stock ZeRO-{self.zero_stage}{', checkpointing' * self.checkpointing}" if self.zero_stage else "FSDP2"
+
+    def fields(self) -> dict[str, Any]:
+        return {"contender": self.name, **self._asdict()}
+
+
+def build(contender: Contender, workload: Workload) -> Step:
+    model = workload.model().train()
+    if contender.checkpointing:
+        model.gradient_checkpointing_enable()
+    if contender.engine == "zero_ext":
+        return _pipeline(model, workload, contender.budget)
+    return _zero(model, contender.zero_stage) if contender.zero_stage else _fsdp(model)
+
+
+def _optimizer(model: Any) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+
+
+def _config(micro_batches: int, zero_stage: int) -> dict[str, Any]:
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": micro_batches,
+        "gradient_clipping": _CLIPPING,
+        "zero_optimization": {"stage": zero_stage, "reduce_bucket_size": _BUCKET, "allgather_bucket_size": _BUCKET},
+    }
+
+
+def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
+    from zero_ext.hf.budget import expect_batch
+
+    replicas, length = dist.get_world_size() // workload.stages, workload.shape.length
+    config = _config(MICRO_BATCHES_PER_RANK * workload.stages, zero_stage=int(replicas > 1))
+    config["zero_ext"] = {"pipeline": {"stages": workload.stages, "memory_budget": budget}}
+    expect_batch(model, length, length, targets=0.5)  # as the Trainer learns from its dataset
+    engine = zero_ext.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
+    return lambda batches: engine.train_batch(iter(batches[engine.grid.data_parallel_id :: replicas])).item()
+
+
+def _zero(model: Any, stage: int) -> Step:
+    engine = deepspeed.initialize(
+        model=model, optimizer=_optimizer(model), config=_config(MICRO_BATCHES_PER_RANK, stage)
+    )[0]
+
+    def backward(loss: torch.Tensor) -> None:
+        engine.backward(loss * MICRO_BATCHES_PER_RANK)  # the engine takes their mean
+        engine.step()
+
+    return lambda batches: _data_parallel(engine, backward, batches)
+
+
+def _fsdp(model: Any) -> Step:
+    try:
+        mesh = init_device_mesh(accelerator_device().type, (dist.get_world_size(),))
+        for module in (*model.model.layers, model):
+            fully_shard(module, mesh=mesh)
+    except (RuntimeError, NotImplementedError) as error:
+        raise Skipped(f"It does not run here: {error}") from None
+    optimizer = _optimizer(model)
+
+    def step(batches: list[Batch]) -> float:
+        loss = _data_parallel(model, torch.Tensor.backward, batches)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), _CLIPPING)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def _data_parallel(model: Any, backward: Callable[[torch.Tensor], None], batches: list[Batch]) -> float:
+    world, device, targets = dist.get_world_size(), accelerator_device(), targets_in(batches)
+    total = torch.zeros((), device=device)
+    for batch in batches[dist.get_rank() :: world]:
+        loss = model(**{key: value.to(device) for key, value in batch.items()}, num_items_in_batch=targets).loss
+        backward(loss * world)  # gradients are averaged over the ranks
+        total += loss.detach()
+    dist.all_reduce(total)
+    return total.item()
