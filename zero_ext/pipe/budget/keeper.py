@@ -170,7 +170,7 @@ class MemoryBudget:
     def _adopt(self, engine: Any, plan: Plan, job: Job, sizes: list[Size]) -> None:
         if plan is not self.plan or (engine.schedule_name, engine.reduce_mode) != self._chosen:
             engine.set_schedule(*plan.mode)
-            self.plan, self._chosen, self._planned_costs = (
+            self.plan, self._chosen, self.costs = (
                 plan,
                 (engine.schedule_name, engine.reduce_mode),
                 self._costs(self._largest),
@@ -178,7 +178,7 @@ class MemoryBudget:
             self._announce(engine, plan, job)
         spare = plan.ranks[engine.stage_id].spare_per_micro_batch
         for stage in engine.stages:
-            planned, cost = plan.choice_of(stage.index), self._planned_costs[stage.index]
+            planned, cost = plan.choice_of(stage.index), self.costs[stage.index]
             picks = {_UNSEEN: (_layers_of(stage, cost, planned), cost)}
             for size in set(sizes) - {_UNSEEN} if planned.recomputed else ():
                 own = self._measurements.at(size)[stage.index]
@@ -189,7 +189,7 @@ class MemoryBudget:
         """Again only when a choice has changed."""
         choices_made = repr((plan.mode, [[choice.recomputed for choice in rank.choices] for rank in plan.ranks]))
         if engine.global_rank == 0 and choices_made != self._printed:
-            partition = [len(cost.blocks) - 2 for cost in self._planned_costs]
+            partition = [len(cost.blocks) - 2 for cost in self.costs]
             title = f"zero_ext: memory plan for {job.num_micro_batches} micro-batches, {report.mode_text(plan)}"
             print(f"{title}\n{report.plan_table(plan, job, partition)}", flush=True)
         self._printed = choices_made

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from zero_ext.pipe.plan.costs import Link
 
 _MASTER = 4  # bytes of a master weight
+_DOUBLE = 8  # ZeRO takes the norm of each gradient in this width
 _ALL_REDUCE_BUCKET = 500_000_000  # elements that DeepSpeed copies into one buffer, without ZeRO
 
 
@@ -83,23 +84,28 @@ def _with_bf16_optimizer(weights: Weights, training: Training) -> Footprint:
 def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Footprint:
     width, shard = training.weight_bytes, weights.trainable / training.replicas
     whole, bucket = weights.trainable * width, training.bucket * width
+    all_weights, keeps = weights.frozen_bytes + whole, training.zero_stage == 1 or reduce == "step"
     master = 0 if training.offloads_optimizer else shard * _MASTER
     own_gradients = 0 if training.offloads_optimizer else shard * training.gradient_bytes
-    resident, in_passes = master * (1 + training.optimizer.state), 0.0
-    update = master + _temporaries(training, master, master)
-    all_weights, keeps = weights.frozen_bytes + whole, training.zero_stage == 1 or reduce == "step"
+    resident, update = master * (1 + training.optimizer.state), master + _temporaries(training, master, master)
+    # A bucket is copied before it is sent, and so is a tensor that is larger than a bucket.
+    sending = min(max(bucket, weights.largest * width), whole)
+    # What a pass holds of gradients that are reduced unit by unit.
+    unreduced = 0 if keeps else weights.unit_bytes + weights.loose_bytes + sending
+
     if training.zero_stage < 3:
-        resident += all_weights
-        flattened = own_gradients * 2 + master * (training.gradient_bytes < _MASTER)
-        at_step = max(flattened, update, whole * keeps + own_gradients + bucket)
-    else:
-        resident += all_weights / training.replicas * (not training.offloads_weights) + own_gradients + bucket
-        in_use = training.kept_whole * width + weights.loose_bytes + 2 * weights.unit_bytes  # and the next unit
-        in_passes += all_weights if keeps else min(in_use, all_weights)
-        at_step = max(update, (all_weights + whole) * keeps)
-    if not keeps:
-        in_passes += weights.unit_bytes + weights.loose_bytes + (own_gradients + bucket) * (training.zero_stage == 2)
-    return Footprint(resident, in_passes, at_step, keeps, keeps)
+        norm = own_gradients + min(weights.largest, shard) * _DOUBLE
+        flattened = 2 * own_gradients + master * (training.gradient_bytes < _MASTER)
+        reduction = (whole if keeps else weights.loose_bytes) + own_gradients + bucket + sending
+        in_passes = unreduced + own_gradients * (not keeps) + bucket * (reduce != "step")
+        return Footprint(resident + all_weights, in_passes, max(norm, flattened, reduction, update), keeps, keeps)
+
+    resident += all_weights / training.replicas * (not training.offloads_weights) + own_gradients + bucket
+    in_use = training.kept_whole * width + weights.loose_bytes + 2 * weights.unit_bytes  # with the next unit
+    gathered = all_weights if keeps else min(in_use, all_weights)
+    flattened = master + own_gradients * (training.gradient_bytes < _MASTER)
+    norm, reduction = weights.largest / training.replicas * _DOUBLE, (gathered + whole + sending) * keeps
+    return Footprint(resident, gathered + unreduced, max(norm, flattened, reduction, update), keeps, keeps)
 
 
 def _temporaries(training: Training, total: float, largest: float) -> float:
