@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks import Skipped
 from benchmarks.measure import on_gpu
 from zero_ext.cli.demo.meter import ByteMeter
-from zero_ext.pipe.budget.meter import bytes_by_storage
+from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage
 
 
 class GpuMeter:
@@ -75,6 +75,15 @@ def live_tensor_bytes() -> int:
     with torch._C.DisableTorchFunction():
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     return sum(bytes_by_storage(tensors).values())
+
+
+def storage_peak(action: Callable[[], Any]) -> int:
+    """Unlike the profiler, this sees the frees that gloo makes on its own threads."""
+    if on_gpu():
+        return allocator_peak(action)
+    with LiveBytes() as meter:
+        action()
+    return meter.peak
 
 
 def allocator_peak(action: Callable[[], Any]) -> int:

@@ -12,7 +12,7 @@ from benchmarks.fine_tuning import contenders
 from benchmarks.fine_tuning.contenders import Contender, Step
 from benchmarks.fine_tuning.workload import Shape, Workload
 from benchmarks.measure import check_losses, on_gpu, ratio, take_turns, worst
-from benchmarks.meters import allocator_peak, live_tensor_bytes
+from benchmarks.meters import allocator_peak, live_tensor_bytes, storage_peak
 from benchmarks.pipeline import compare
 from benchmarks.suites import Row
 from zero_ext import comm
@@ -62,11 +62,12 @@ def _field(workload: Workload) -> list[Contender]:
 def _build_and_meter(contender: Contender, workload: Workload) -> tuple[Step, Row] | None:
     """The peak counts the weights, the gradients and the optimizer's state, which a first, short step creates."""
     before, losses = live_tensor_bytes(), []
+    peak_of = allocator_peak if contender.engine == "fsdp" else storage_peak  # FSDP resizes storages in place
     try:
         step = contenders.build(contender, workload)
         losses.append(step(workload.short_batches))
         resident = live_tensor_bytes() - before
-        peak = resident + allocator_peak(lambda: losses.append(step(workload.batches)))
+        peak = resident + peak_of(lambda: losses.append(step(workload.batches)))
     except (zero_ext.ConfigError, Skipped) as refusal:
         events.tell("notes", f"{contender.name} is left out. {refusal}")
         return None

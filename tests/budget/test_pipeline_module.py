@@ -72,7 +72,7 @@ def smallest_in(refusal):
 
 @on_ranks(2)
 def test_the_peak_is_predicted_and_kept_as_batches_grow():
-    meter, budget, printed = PeakMeter(), 9e6, io.StringIO()
+    meter, budget, printed = PeakMeter(), 6.5e6, io.StringIO()
     engine, counts = build(budget), []
     for lengths in [(40,), (128,), (100, 200, 128, 30)]:
         with contextlib.redirect_stdout(printed):
@@ -80,7 +80,9 @@ def test_the_peak_is_predicted_and_kept_as_batches_grow():
         assert peak <= budget
         counts.append(recomputed(engine))
     assert 0 == counts[0] < counts[1] < counts[2]
-    assert meter.peak_of(lambda: train(engine, 200)) == pytest.approx(engine.budget.plan.ranks[engine.stage_id].peak, rel=0.1)
+    assert meter.peak_of(lambda: train(engine, 200)) == pytest.approx(
+        engine.budget.plan.ranks[engine.stage_id].peak, rel=0.1
+    )
     assert len(set(everyones(engine.budget.plan))) == 1
     assert printed.getvalue().count("recomputed  resident") == (3 if dist.get_rank() == 0 else 0)
 
@@ -138,7 +140,7 @@ def test_a_plan_changes_no_update_and_no_choice_of_the_users():
 @on_ranks(2)
 def test_replicas_with_different_batches_share_one_plan_under_zero(zero):
     for reduce in ("micro_batch", "step"):
-        meter, budget = PeakMeter(), 7e6
+        meter, budget = PeakMeter(with_collectives=True), 7e6
         engine, length = build(budget, zero=zero, ranks=1, pipeline={"reduce": reduce}), 128 - 64 * dist.get_rank()
         peaks = [meter.peak_of(lambda: train(engine, length)) for _ in range(2)]  # noqa: B023
         assert recomputed(engine) and engine.reduce_mode == reduce and max(peaks) <= budget

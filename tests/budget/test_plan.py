@@ -34,8 +34,13 @@ def job(budgets, count=8, **training):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_equal_stages_take_the_simulators_time_and_memory(name):
     placement = placement_for(name, 4)
-    figures, stage = simulate(name, placement, 16), StageCost((Block(1, 1, 1, saved=1, peak=1, deferred=1),), 0, 0, True)
-    plan = search.plan_for(Mode(name, None), placement, [stage] * placement.stages, [Weights()] * 4, job([math.inf] * 4, 16))
+    figures, stage = (
+        simulate(name, placement, 16),
+        StageCost((Block(1, 1, 1, saved=1, peak=1, deferred=1),), 0, 0, True),
+    )
+    plan = search.plan_for(
+        Mode(name, None), placement, [stage] * placement.stages, [Weights()] * 4, job([math.inf] * 4, 16)
+    )
     assert figures.ticks <= plan.seconds <= figures.ticks * 1.04  # a weight pass on its own costs a little more
     assert [rank.peak for rank in plan.ranks] == figures.stages_in_flight
 

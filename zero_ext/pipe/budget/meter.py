@@ -14,7 +14,7 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.sizes: dict[Key, int] = {}
-        self.peak = 0
+        self.peak = self._at_most = 0
 
     @property
     def live(self) -> int:
@@ -22,6 +22,7 @@ class LiveBytes(TorchDispatchMode):
 
     def alive(self) -> dict[Key, int]:
         self.sizes = {key: size for key, size in self.sizes.items() if not key.expired()}
+        self._at_most = sum(self.sizes.values())
         return dict(self.sizes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,7 +34,9 @@ class LiveBytes(TorchDispatchMode):
         old = bytes_by_storage(given)
         if new := {key: size for key, size in bytes_by_storage(result).items() if key not in old}:
             self.sizes.update(new)
-            self.peak = max(self.peak, self.live)
+            self._at_most += sum(new.values())
+            if self._at_most > self.peak:
+                self.peak = max(self.peak, self.live)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage
+from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage, tensors_in
 from zero_ext.pipe.optim.gradients import tied_across_ranks
 from zero_ext.pipe.plan.costs import Link
 from zero_ext.pipe.plan.state import OptimizerCost, Training, Weights
@@ -85,15 +85,27 @@ def state_of(engine: Any) -> tuple[Weights, Training]:
     loose = max(weights_of(p for p in stage.parameters() if p not in in_units).unit_bytes for stage in engine.stages)
     unit_bytes = max((weights_of(unit).unit_bytes for unit in units), default=0)
 
-    always_whole = sum(bytes_by_storage(list(module.buffers())).values())
-    always_whole += weights_of(p for p in parameters if getattr(p, "ds_persist", False)).unit_bytes
     tied = [weight for weight, _ in tied_across_ranks(engine)] if zero_stage > 1 else []
     weights = weights_of(parameters)._replace(
-        unit_bytes=unit_bytes, loose_bytes=loose + weights_of(tied).unit_bytes, always_whole=always_whole
+        unit_bytes=unit_bytes, loose_bytes=loose + weights_of(tied).unit_bytes, at_rest=_bytes_at_rest(engine)
     )
     width = max((p.element_size() for p in parameters if p.requires_grad), default=4)
     updates = optimizer_cost(engine.basic_optimizer, engine.device)
     return weights, training_of(engine.config, engine.dp_world_size, width, updates, engine.device)
+
+
+def _bytes_at_rest(engine: Any) -> int:
+    """Counted, because DeepSpeed's releases and settings differ in what they copy, share and offload."""
+    module = engine.module
+    found = [*module.parameters(), *module.buffers(), *(getattr(p, "ds_tensor", None) for p in module.parameters())]
+    if engine.optimizer is not engine.basic_optimizer:
+        held = {name: value for name, value in vars(engine.optimizer).items() if name != "state"}
+        found += [held, [vars(bucket) for bucket in held.get("ipg_buckets", {}).values()]]
+    # ZeRO-3 leaves small weights gathered, from the first update on.
+    to_come = weights_of(p for p in module.parameters() if getattr(p, "ds_persist", False) and not p.numel()).unit_bytes
+    return to_come + sum(
+        bytes_by_storage([t for t in tensors_in(found) if t.device.type == engine.device.type]).values()
+    )
 
 
 def limit_weights_kept_whole(engine: Any) -> int:

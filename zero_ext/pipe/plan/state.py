@@ -15,7 +15,7 @@ class Weights(NamedTuple):
     largest: int = 0  # elements of the largest trainable tensor
     unit_bytes: int = 0  # of the largest group that ZeRO gathers and reduces together
     loose_bytes: int = 0  # of those in no such group
-    always_whole: int = 0  # bytes of buffers, and of the small weights that ZeRO-3 leaves gathered
+    at_rest: int = 0  # all bytes between steps but the optimizer's state, if they have been counted
 
     def plus(self, other: "Weights") -> "Weights":
         sums = Weights._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
@@ -61,20 +61,29 @@ def footprint(weights: Weights, training: Training, reduce: str | None) -> Footp
         found = _with_bf16_optimizer(weights, training)
     else:
         found = _with_zero(weights, training, reduce) if training.zero_stage else _without_zero(weights, training)
-    return found._replace(resident=found.resident + weights.always_whole)
+    if not weights.at_rest:
+        return found
+    return found._replace(resident=weights.at_rest + _updated_bytes(weights, training) * training.optimizer.state)
+
+
+def _updated_bytes(weights: Weights, training: Training) -> float:
+    """Of the weights, or master weights, that this rank's optimizer works on."""
+    if training.zero_stage or training.bf16:
+        return weights.trainable / training.replicas * _MASTER * (not training.offloads_optimizer)
+    return weights.trainable * max(training.weight_bytes, _MASTER)
 
 
 def _without_zero(weights: Weights, training: Training) -> Footprint:
     width, whole = training.weight_bytes, weights.trainable * training.weight_bytes
     master = _MASTER if width < _MASTER else 0
-    updated = weights.trainable * (master or width)
+    updated = _updated_bytes(weights, training)
     resident = weights.frozen_bytes + whole + weights.trainable * master + updated * training.optimizer.state
     update = weights.trainable * master + _temporaries(training, updated, weights.largest * (master or width))
     return Footprint(resident, 0, whole + max(update, _all_reduce_buffer(weights, training)), True, True)
 
 
 def _with_bf16_optimizer(weights: Weights, training: Training) -> Footprint:
-    shard = weights.trainable / training.replicas * _MASTER
+    shard = _updated_bytes(weights, training)
     resident = weights.frozen_bytes + weights.trainable * (training.weight_bytes + training.gradient_bytes)
     update = shard * (training.gradient_bytes < _MASTER) + _temporaries(training, shard, shard)
     at_step = max(update, _all_reduce_buffer(weights, training), weights.largest * _MASTER)
@@ -85,7 +94,7 @@ def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Foot
     width, shard = training.weight_bytes, weights.trainable / training.replicas
     whole, bucket = weights.trainable * width, training.bucket * width
     all_weights, keeps = weights.frozen_bytes + whole, training.zero_stage == 1 or reduce == "step"
-    master = 0 if training.offloads_optimizer else shard * _MASTER
+    master = _updated_bytes(weights, training)
     own_gradients = 0 if training.offloads_optimizer else shard * training.gradient_bytes
     resident, update = master * (1 + training.optimizer.state), master + _temporaries(training, master, master)
     # A bucket is copied before it is sent, and so is a tensor that is larger than a bucket.
