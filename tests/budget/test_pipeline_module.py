@@ -107,6 +107,8 @@ def test_a_refusal_names_the_smallest_budget():
         train(build(smallest * 0.98, "zbv"), 128)
     with pytest.raises(zero_ext.ConfigError, match="has 3 sizes"):
         build(["1GB"] * 3)
+    with pytest.raises(zero_ext.ConfigError, match="memory_budget needs zero_ext's pipeline engine"):
+        zero_ext.initialize(model=Block(), config={"zero_ext": {"pipeline": {"memory_budget": "1GB"}}})
 
 
 def delicate_layers():

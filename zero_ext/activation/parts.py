@@ -81,7 +81,7 @@ def build_engine(
         settings.enabled and settings.pipeline.enabled
     ):
         raise ConfigError("A module with several stages per rank needs zero_ext.enabled and zero_ext.pipeline.enabled.")
-    splitting.check_settings(settings)
+    splitting.check_settings(settings, arguments.get("model"))
     if not settings.enabled:
         return stock_initialize()
     compat.check_release()

@@ -3,18 +3,26 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from deepspeed.pipe import PipelineModule
+
 from zero_ext import hf
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError
 
 
-def check_settings(settings: Settings) -> None:
+def check_settings(settings: Settings, model: Any) -> None:
     pipeline = settings.pipeline
     if pipeline.stages is None:
         if pipeline.partition is not None:
             raise ConfigError(
                 "zero_ext.pipeline.partition needs zero_ext.pipeline.stages and a Transformers model. "
                 "A PipelineModule is cut by its own partition_method."
+            )
+        runs_a_pipeline = settings.enabled and pipeline.enabled and isinstance(model, PipelineModule)
+        if pipeline.memory_budget is not None and not runs_a_pipeline:
+            raise ConfigError(
+                "zero_ext.pipeline.memory_budget needs zero_ext's pipeline engine. Set zero_ext.pipeline.stages "
+                "(1 will do) for a Transformers model, or pass a PipelineModule, and leave the pipeline enabled."
             )
         return
     if not (settings.enabled and pipeline.enabled):
