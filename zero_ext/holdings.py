@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 _sources: dict[str, Callable[[], list[str]]] = {}
 _observers: list[Callable[[BaseException], None]] = []
+_step_observers: list[Callable[[], None]] = []
 
 
 def register(title: str, source: Callable[[], list[str]]) -> None:
@@ -25,3 +26,13 @@ def before_release(error: BaseException) -> None:
     """Called by a part that is about to free what it holds because of ``error``."""
     for observer in _observers:
         observer(error)
+
+
+def observe_steps(observer: Callable[[], None]) -> None:
+    _step_observers.append(observer)
+
+
+def after_step() -> None:
+    """Called after the optimizer step of any engine that has the plugin."""
+    for observer in _step_observers:
+        observer()

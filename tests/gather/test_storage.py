@@ -86,6 +86,8 @@ def test_quantized_weights_are_read_as_stock_reads_them_and_keep_a_write():
 class FileHandle:
     """A mock for DeepSpeed's compiled NVMe driver, over ordinary files. The swappers above it are the real ones."""
 
+    moved = 0
+
     def __init__(self, **_):
         self.pending = []
 
@@ -100,6 +102,7 @@ class FileHandle:
     def wait(self):
         done, self.pending = self.pending, []
         for buffer, path, mode in done:
+            FileHandle.moved += buffer.nbytes
             with open(path, mode) as file:
                 (file.readinto if mode == "rb" else file.write)(buffer.detach().view(torch.uint8).numpy())
         return len(done)
@@ -143,3 +146,40 @@ def test_nvme_offload_keeps_a_write_through_a_step(tmp_path):
     step(engine)
     with GatheredParameters(weight):
         assert (weight[::2] - 0.5).abs().max() < 0.1
+
+
+@on_ranks(2)
+def test_nvme_is_touched_only_for_a_change_and_keeps_pending_gradients(tmp_path):
+    if not compat.has("deepspeed.utils.pin_memory"):
+        pytest.skip("this DeepSpeed offloads to NVMe only from memory that a GPU has pinned")
+    AsyncIOBuilder.load = lambda *_, **__: SimpleNamespace(aio_handle=FileHandle)
+    # The biases' gradients are too small to swap, so they wait for the step in host memory.
+    reference = plain(lambda: torch.nn.Sequential(torch.nn.Linear(13, 1024), Stack(1, 1024))).bfloat16()
+    outcomes = []
+    for gathers in (False, True):
+        zero = {"offload_optimizer": {"device": "nvme", "nvme_path": str(tmp_path / str(gathers))}}
+        engine = engine_for(reference, {**zero, "reduce_bucket_size": 2e6}, aio={"block_size": 2**16}, **BF16)
+        step(engine)
+        engine.backward(engine(inputs(engine)))
+        FileHandle.moved = 0
+        with GatheredParameters(engine, modifier_rank=0, enabled=gathers):
+            pass
+        assert not FileHandle.moved
+        with GatheredParameters(engine, modifier_rank=0, enabled=gathers):
+            engine.module[0].weight.data.fill_(0.5)
+        assert bool(FileHandle.moved) == gathers
+        engine.step()
+        outcomes.append([safe_get_full_fp32_param(param).clone() for param in list(engine.parameters())[1:]])
+    assert all(map(torch.equal, *outcomes))
+
+
+@on_ranks(2)
+def test_a_write_waits_for_updates_that_outlast_the_step():
+    """A mock for Reflow's workers, which need a GPU: this one writes the masters only when it is waited for."""
+    engine = engine_for(plain(), {"offload_optimizer": {"device": "cpu"}}, **BF16)
+    masters, bias = engine.optimizer.fp32_partitioned_groups_flat[0].data, engine.module[0].bias
+    engine.optimizer._wait_for_pending_state_updates = lambda: masters.fill_(7)
+    with GatheredParameters(bias, modifier_rank=0):
+        bias.data.fill_(2)
+    assert safe_get_full_fp32_param(bias).eq(2).all()
+    assert safe_get_full_fp32_param(engine.module[1].bias).eq(7).all()

@@ -1,12 +1,13 @@
 """The drop-in for ``deepspeed.zero.GatheredParameters``."""
 
+import sys
 from types import TracebackType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from zero_ext.gather import arguments, options
+from zero_ext.gather import arguments, options, reports
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
 
@@ -17,7 +18,7 @@ class GatheredParameters:
     Args:
         params: a parameter, a module, ``(name, parameter)`` pairs, or any nesting of these in iterables and dicts.
         modifier_rank: the rank, within the parameters' group, whose values are stored when the block ends without
-            an error on any rank. With None, writes are discarded.
+            an error on any rank. With None, writes are discarded, unless only one rank shards them.
         fwd_module: a module that computes with the parameters but does not own them. The engine will gather them
             for its backward pass.
         enabled: with False, the block does nothing.
@@ -67,3 +68,14 @@ class GatheredParameters:
     ) -> None:
         if self._entered:
             self._entered.pop().end(error)
+
+    def __del__(self) -> None:
+        """Nobody can exit the block any more, so it would keep its parameters whole for good."""
+        while getattr(self, "_entered", None) and not sys.is_finalizing():
+            transaction = self._entered.pop()
+            text = f"the GatheredParameters block that was entered at {transaction.block.site} was never exited"
+            # A vote would wait for other ranks, whose objects may die at another time.
+            lost = None if transaction.ends_without_other_ranks else reports.GatherError(f"{text}.")
+            transaction.end(lost)
+            outcome = "released, and nothing is committed" if lost else "released"
+            reports.warn_once(transaction.block.site, f"{text}, so its parameters are {outcome}. Use it in a `with`.")

@@ -1,99 +1,85 @@
-"""The blocks that are open in this process, and what becomes of them when an engine needs its parameters back."""
+"""The blocks that are open in this process, outermost first, and what each must remember about its parameters."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
 import torch
 
 from zero_ext import holdings
 from zero_ext.config import format_bytes
-from zero_ext.gather import commit, holds
-from zero_ext.gather.holds import Hold
-from zero_ext.gather.parties import Parties
-from zero_ext.gather.reports import GatherError
-from zero_ext.gather.tripwire import Pause
-from zero_ext.zero3 import params as zero3
-from zero_ext.zero3.events import EngineWatch
+from zero_ext.gather import buckets, commit
+from zero_ext.gather.gathered_params import GatheredParam
+from zero_ext.gather.reports import CallSite, warn_once
+from zero_ext.gather.write_check import WriteCheck
 
-if TYPE_CHECKING:
-    from zero_ext.gather.transaction import Transaction
-
-_open: list["Transaction"] = []
+blocks: list["OpenBlock"] = []
 
 
-def add(block: "Transaction") -> None:
-    if not _open:
-        _watch.start()
-    _open.append(block)
+class OpenBlock:
+    def __init__(self, site: CallSite, gathered_bytes: int, bucket_size: int, writes: bool, modifier: int) -> None:
+        self.site, self.gathered_bytes, self.bucket_size = site, gathered_bytes, bucket_size
+        self.writes, self.modifier = writes, modifier
+        self.scratch = buckets.scratch_bytes(gathered_bytes, bucket_size)
+        self.members: dict[GatheredParam, None] = {}  # an ordered set
+        self.snapshots: dict[GatheredParam, torch.Tensor] = {}  # at entry, of those that an outer block had gathered
+        self.write_check: WriteCheck | None = None
+        self.is_local = False  # it reads persistent parameters, and other ranks need not have entered
+        self.keeps_undeclared_writes = False
+        self.steps = 0
+
+    def keep_changes(self, member: GatheredParam, before: torch.Tensor | None) -> None:
+        """The shards have taken what ``member`` has gained since ``before``, so this block must not undo it."""
+        if (snapshot := self.snapshots.get(member)) is not None:
+            with torch.inference_mode():
+                if before is None:
+                    snapshot.copy_(member.flat)
+                else:
+                    commit.copy_changes(snapshot, member.flat, before, self.scratch)
+
+    def warn_of_step(self) -> None:
+        warn_once(
+            self.site,
+            f"the GatheredParameters block that was entered at {self.site} stays open across optimizer steps, and "
+            f"holds {format_bytes(self.gathered_bytes)} of whole parameters on this rank. Exit it before the step.",
+        )
 
 
-def remove(block: "Transaction") -> None:
-    _open.remove(block)
-    if not _open:
-        _watch.stop()
+def blocks_with(member: GatheredParam) -> list[OpenBlock]:
+    return [block for block in blocks if member in block.members]
+
+
+def innermost_writer(member: GatheredParam) -> OpenBlock | None:
+    return next((block for block in reversed(blocks) if block.writes and member in block.members), None)
+
+
+class Pause:
+    """From now until ``end``, no open block takes a change to ``members`` for an undeclared write.
+
+    ``forgive`` extends that to changes that were already made.
+    """
+
+    def __init__(self, members: Sequence[GatheredParam], forgive: bool = False) -> None:
+        checks: Iterable[WriteCheck] = filter(None, (block.write_check for block in blocks))
+        self._paused = [(check, check.skip(members, forgive)) for check in checks]
+
+    def end(self) -> None:
+        for check, members in self._paused:
+            check.watch(members)
+
+
+def _count_step() -> None:
+    """Any engine's step counts. One step may be the very purpose of a block around another model."""
+    for block in blocks:
+        block.steps += 1
+        if block.steps == 2:
+            block.warn_of_step()
 
 
 def _describe() -> list[str]:
     return [
         f"{format_bytes(block.gathered_bytes)} for {'writing' if block.writes else 'reading'}, at {block.site}"
-        for block in _open
+        for block in blocks
     ]
 
 
-@contextmanager
-def _step_aside(module: torch.nn.Module, rewrite: str | None) -> Iterator[None]:
-    """The engine sees only what is committed. Afterwards the parameters are whole again, and up to date."""
-    lent = [hold for hold in map(holds.held, module.parameters()) if hold is not None]
-    if rewrite and (writers := [block for hold in lent for block in hold.blocks if block.writes]):
-        raise GatherError(
-            f"cannot {rewrite} inside the writing block at {writers[0].site}, whose commit would overwrite it. "
-            "Leave that block first."
-        )
-    for hold in lent:
-        hold.absorb_replacement()
-        hold.give_back()
-    try:
-        yield
-    finally:
-        for hold in lent:
-            hold.borrow()
-            hold.loan.show(hold.whole)
-    if rewrite and lent:
-        _reload(lent)
-
-
-@torch.no_grad()
-def _reload(stale: Sequence[Hold]) -> None:
-    pause = Pause(stale)
-    stale = sorted(stale, key=lambda hold: hold.param.ds_id)
-    for hold in stale:
-        hold.loan.hide()
-        hold.drop_copy()
-    for group, members in Parties([hold.param for hold in stale], None, 0).split(stale):
-        holds.load(members, group, stale[0].blocks[0].settings.bucket_size, {})
-    _accept(stale, pause)
-
-
-@torch.no_grad()
-def _store(param: zero3.Sharded) -> None:
-    """``Module.apply`` under ``zero.Init`` declares its writes by partitioning, having broadcast them itself."""
-    hold = holds.held(param)
-    if hold is None or any(block.writes for block in hold.blocks):
-        return  # the writing block's exit decides
-    if misfit := hold.absorb_replacement():
-        raise GatherError(f"the caller of partition() {misfit}")
-    pause = Pause([hold], forgive=True)
-    commit.store([hold], {}, zero3.group_of(param).rank(), hold.blocks[0].settings.bucket_size)
-    _accept([hold], pause)
-
-
-def _accept(current: Sequence[Hold], pause: Pause) -> None:
-    for hold in current:
-        for block in hold.blocks:
-            block.keep_changes(hold, None)
-    pause.end()
-
-
-_watch = EngineWatch(_step_aside, _store)
 holdings.register("open gathers", _describe)
+holdings.observe_steps(_count_step)

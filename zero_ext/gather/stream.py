@@ -8,7 +8,7 @@ import torch
 
 from zero_ext.config import GatherSettings, parse_bytes
 from zero_ext.errors import ConfigError
-from zero_ext.gather import arguments, buckets, options, parties, reports
+from zero_ext.gather import arguments, buckets, options, reports, shard_groups
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
 
@@ -83,7 +83,7 @@ class _Stop(Exception):
 
 def _walk(batches: list[Batch], modifier_rank: int | None, settings: GatherSettings) -> Generator[Batch, None, None]:
     # A rank whose list merely ends sooner must be found out at the first batch, while it is still listening.
-    series = parties.identity([tensor for batch in batches for _, tensor in batch if zero3.is_sharded(tensor)])
+    series = shard_groups.identity([tensor for batch in batches for _, tensor in batch if zero3.is_sharded(tensor)])
     for number, batch in enumerate(batches):
         params, unsharded = arguments.by_sharding(tensor for _, tensor in batch)
         if not params:
@@ -98,8 +98,8 @@ def _walk(batches: list[Batch], modifier_rank: int | None, settings: GatherSetti
             last, failure = True, stop.args[0]
         except BaseException as error:
             transaction.end(error)
-            if transaction.writes:
-                reports.warn_once(transaction.site, _LEFT_EARLY)
+            if transaction.block.writes:
+                reports.warn_once(transaction.block.site, _LEFT_EARLY)
             raise
         transaction.end(failure, last)
         if last:

@@ -50,11 +50,12 @@ class DeviceCache(Allocator):
 
     def usage(self) -> Usage:
         statistics = self._statistics()
-        live, active, split, reserved = (
+        allocated, active, split, reserved = (
             statistics.get(f"{kind}_bytes.all.current", 0)
             for kind in ("allocated", "active", "inactive_split", "reserved")
         )
-        return Usage(live, max(reserved - live, 0), max(reserved - active - split, 0))
+        live = max(allocated, active)  # a freed tensor stays active while a stream, such as NCCL's, may use it
+        return Usage(live, max(reserved - live, 0), max(reserved - live - split, 0))
 
     def headroom(self) -> Headroom:
         # Without NVML, DeepSpeed's available_memory() counts neither the cache nor other processes.

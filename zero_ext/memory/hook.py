@@ -38,6 +38,7 @@ class StepHook:
     def stepped(self, engine: Any) -> None:
         lifetime.forget_unfinished_forwards(engine)
         lifetime.forget_finished_graphs(engine)
+        holdings.after_step()
         if self.watch:
             self.used()
             self.watch.advance(engine.global_steps)
@@ -92,6 +93,7 @@ def attach(engine: Any, settings: Settings) -> list[str]:
     hook = StepHook(engine, settings)
     steps.observe(engine, hook)
     lifetime.make_collectable(engine)
+    lifetime.free_saved_copies(engine)
     _engines.add(engine)
     holdings.observe_errors(_report_out_of_memory)
     return hook.items

@@ -45,6 +45,20 @@ def make_collectable(engine: Any) -> None:
         _own_release_cache(offload.param_coordinator)
 
 
+def free_saved_copies(engine: Any) -> None:
+    """The whole model that ZeRO-3 collects for a 16-bit save is otherwise held by a closure that refers to itself."""
+
+    def detached_from_closure(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (held := stock(*args, **kwargs)) is None:
+            return None
+        state = held.copy()
+        held.clear()
+        return state
+
+    if engine.zero_optimization_partition_weights():
+        patches_of(engine).wrap(engine, "_zero3_consolidated_16bit_state_dict", detached_from_closure)
+
+
 def forget_unfinished_forwards(engine: Any) -> None:
     """Call when none of the engine's modules is running.
 

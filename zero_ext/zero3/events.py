@@ -20,6 +20,8 @@ REQUIRED = (
     "deepspeed.runtime.zero.partition_parameters:Init._partition",
 )
 
+OPTIMIZER_STEP = "take an optimizer step"
+
 # Given the engine's module, and a name for the call if it changes the shards.
 StepAside = Callable[[torch.nn.Module, str | None], AbstractContextManager[None]]
 
@@ -69,4 +71,4 @@ def _events() -> Iterator[tuple[type, str, str | None]]:
     yield DeepSpeedEngine, "load_checkpoint", "load a checkpoint"
     for optimizer in (DeepSpeedZeroOptimizer_Stage3, *DeepSpeedZeroOptimizer_Stage3.__subclasses__()):
         if "step" in vars(optimizer):
-            yield optimizer, "step", "take an optimizer step"
+            yield optimizer, "step", OPTIMIZER_STEP

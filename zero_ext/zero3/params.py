@@ -38,6 +38,10 @@ def is_absent(param: Sharded) -> bool:
     return param.ds_status is _ABSENT
 
 
+def is_whole(param: Sharded) -> bool:
+    return param.ds_status is _WHOLE
+
+
 def is_pinned(param: Sharded) -> bool:
     return param.is_external_param is _PIN
 
@@ -51,7 +55,7 @@ def wants_sanity_checks(param: Sharded) -> bool:
     return getattr(param, "ds_enable_sanity_checks", False)
 
 
-class Loan:
+class SavedParamState:
     """What the engine had when a parameter was taken from it. The engine's own copy is set aside, untouched."""
 
     __slots__ = ("_external", "_placeholder", "_users", "param", "resident")
@@ -82,7 +86,7 @@ class Loan:
             self._external = param.is_external_param
         param.data, param.ds_status, param.is_external_param = self._placeholder, _ABSENT, self._external
 
-    def give_back(self, whole: torch.Tensor | None) -> None:
+    def restore(self, whole: torch.Tensor | None) -> None:
         param, users = self.param, self.param.ds_active_sub_modules
         if users:
             # A forward that raised, or a backward hook that never fired, leaves its module listed for ever.

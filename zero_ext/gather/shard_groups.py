@@ -1,17 +1,21 @@
 """The process groups that one block's parameters are sharded over. There is one, except with experts."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
+from zero_ext import comm
 from zero_ext.gather import arguments, buckets
-from zero_ext.gather.holds import Hold
+from zero_ext.gather.gathered_params import GatheredParam, find, load
 from zero_ext.gather.reports import GatherError
-from zero_ext.gather.shard_group import READ_ONLY, Move, Note, OwedVote, ShardGroup
+from zero_ext.gather.votes import READ_ONLY, Move, Note, OwedVote, ShardGroup
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3.params import Sharded
+
+_TRANSFER = "a transfer for GatheredParameters"
 
 
 def identity(params: Sequence[Sharded]) -> int:
@@ -19,25 +23,25 @@ def identity(params: Sequence[Sharded]) -> int:
     return hash(tuple([(param.ds_id, param.ds_numel, param.ds_tensor.itemsize) for param in params]))
 
 
-class Parties:
+class ShardGroups:
     """The smallest group speaks first and the largest last, so a problem in any reaches every rank."""
 
-    def __init__(self, params: Sequence[Sharded], modifier_rank: Any, series: int) -> None:
+    def __init__(self, params: Sequence[Sharded], modifier_rank: Any) -> None:
         by_group: dict[Any, list[Sharded]] = {}
         for param in params:
             by_group.setdefault(zero3.group_of(param), []).append(param)
-        self.members = sorted(
+        self.listed = sorted(
             ((ShardGroup(group), some) for group, some in by_group.items()), key=lambda pair: pair[0].size
         )
         self.modifier, self.problem = READ_ONLY, ""
-        self._series = series
+        self.are_one_rank = all(group.size == 1 for group, _ in self.listed)
         self._owed: list[tuple[ShardGroup, OwedVote]] = []
         if modifier_rank is not None:
             self._choose_modifier(modifier_rank)
 
     def _choose_modifier(self, modifier_rank: Any) -> None:
-        *smaller, largest = (group for group, _ in self.members)
-        size = self.members[0][0].size
+        *smaller, largest = (group for group, _ in self.listed)
+        size = self.listed[0][0].size
         if (rank := arguments.rank_in(modifier_rank, size)) is None:
             self.problem = (
                 f"rank {dist.get_rank()} gave modifier_rank={modifier_rank!r}. Give None, or a rank "
@@ -50,14 +54,15 @@ class Parties:
 
     def led_by_this_rank(self) -> bool:
         """Whether this rank alone decides the outcome, here and in the block around this one."""
-        group = self.members[0][0]
-        return len(self.members) == 1 and group.leads_open_block() and self.modifier in (READ_ONLY, group.rank)
+        group = self.listed[0][0]
+        return len(self.listed) == 1 and group.leads_open_block() and self.modifier in (READ_ONLY, group.rank)
 
-    def enter(self, note: Note) -> bool:
+    def enter(self, note: Note, series: int = 0) -> bool:
         """Whether the other ranks enter too."""
         together, problem = True, note.problem
-        for group, params in self.members:
-            digest = hash((identity(params), self._series))
+        for group, params in self.listed:
+            # A block that only some ranks entered may have gathered a few of them already.
+            digest = hash((identity(params), series, *[find(param) is None for param in params]))
             try:
                 together = group.enter(
                     note._replace(listed=len(params), digest=digest, modifier=self.modifier, problem=problem)
@@ -74,7 +79,7 @@ class Parties:
             self.enter(Note(Move.ENTER, problem=problem))
 
     def owe_votes(self) -> None:
-        self._owed = [(group, group.owe_vote(self.modifier)) for group, _ in self.members]
+        self._owed = [(group, group.owe_vote(self.modifier)) for group, _ in self.listed]
 
     def leave(self, note: Note) -> list[tuple[int, Note]]:
         """Cast the votes that are still owed. Returns each distinct note, with the first rank that sent it."""
@@ -90,14 +95,20 @@ class Parties:
             raise GatherError(problem)
         return votes
 
-    def split(self, holds: Sequence[Hold]) -> Iterator[tuple[ShardGroup, Sequence[Hold]]]:
-        for group, _ in self.members:
-            only = len(self.members) == 1
-            yield (
-                group,
-                holds if only else [hold for hold in holds if zero3.group_of(hold.param) is group.process_group],
-            )
+    def split(self, members: Sequence[GatheredParam]) -> list[tuple[ShardGroup, Sequence[GatheredParam]]]:
+        if len(self.listed) == 1:
+            return [(self.listed[0][0], members)]
+        return [
+            (group, [member for member in members if zero3.group_of(member.param) is group.process_group])
+            for group, _ in self.listed
+        ]
 
-    def broadcast(self, holds: Sequence[Hold], source: int, scratch_limit: int) -> None:
-        for group, members in self.split(holds):
-            buckets.broadcast([hold.flat for hold in members], source, group.process_group, scratch_limit)
+    def load(self, members: Sequence[GatheredParam], ceiling: int, rooms: Mapping[int, torch.Tensor]) -> None:
+        for group, some in self.split(members):
+            with comm.slow_wait(_TRANSFER, group.ranks):
+                load(some, group.process_group, ceiling, rooms)
+
+    def broadcast(self, members: Sequence[GatheredParam], source: int, scratch_limit: int) -> None:
+        for group, some in self.split(members):
+            with comm.slow_wait(_TRANSFER, group.ranks):
+                buckets.broadcast([member.flat for member in some], source, group.process_group, scratch_limit)
