@@ -21,20 +21,27 @@ from zero_ext.cli.demo.meter import ByteMeter
 from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage
 
 
+def active_gpu_bytes(which: str = "current") -> int:
+    """Unlike ``memory_allocated``, this counts the freed tensors that a stream, such as NCCL's, may still use."""
+    if which == "current":
+        torch.empty(1, device="cuda")  # only an allocation makes the allocator look at what the streams have passed
+    return torch.cuda.memory_stats()[f"active_bytes.all.{which}"]
+
+
 class GpuMeter:
     """The allocator's own counters, behind the interface of ``ByteMeter``."""
 
     def __init__(self) -> None:
+        self._before = active_gpu_bytes()
         torch.cuda.reset_peak_memory_stats()
-        self._before = torch.cuda.memory_allocated()
 
     @property
     def live(self) -> int:
-        return torch.cuda.memory_allocated() - self._before
+        return active_gpu_bytes() - self._before
 
     @property
     def peak(self) -> int:
-        return torch.cuda.max_memory_allocated() - self._before
+        return active_gpu_bytes("peak") - self._before
 
 
 @contextmanager

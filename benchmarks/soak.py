@@ -27,7 +27,7 @@ from torch import Tensor, nn
 import zero_ext
 from benchmarks import BenchmarkError, Skipped, events
 from benchmarks.measure import everyones, on_gpu, worst
-from benchmarks.meters import settle
+from benchmarks.meters import active_gpu_bytes, settle
 from benchmarks.pipeline.workloads import Transformer, cross_entropy
 from benchmarks.suites import Row
 from zero_ext.comm import accelerator_device
@@ -264,7 +264,7 @@ def live_tensor_bytes() -> int:
     gc.collect()
     settle()
     if on_gpu():
-        return torch.cuda.memory_allocated()
+        return active_gpu_bytes()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not each.is_meta]
     tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
     return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())

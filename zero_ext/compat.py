@@ -1,15 +1,116 @@
-"""Which DeepSpeed releases are known to work, and whether this one has the names that a part needs."""
+"""The releases that are known to work, and the one list of private names of DeepSpeed and torch that we rely on.
+
+Each part's names are checked when the part starts. tests/test_private_names.py fails if code uses one that is not here.
+"""
 
 import functools
 import importlib
-from collections.abc import Iterable
+import inspect
+import re
+import sys
+from typing import Any
 
 import deepspeed
+import torch
 from packaging.version import Version
 
 from zero_ext.errors import ZeroExtError, warn
 
 OLDEST, NEWEST = Version("0.18.9"), Version("0.20.3")
+OLDEST_TORCH = Version("2.11")
+
+_ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"
+_PIPELINE_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine"
+_PIPELINE_MODULE = "deepspeed.runtime.pipe.module:PipelineModule"
+_ZERO_2 = "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer"
+_ZERO_3 = "deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3"
+_PARTITION = "deepspeed.runtime.zero.partition_parameters"
+_OFFLOAD = "deepspeed.runtime.zero.parameter_offload"
+_COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator"
+
+OPTIONAL = "optional"
+
+# For each part, the owners of its names: "module" or "module:Class". A name that several parts use stands once.
+NAMES: dict[str, dict[str, str]] = {
+    "core": {
+        _ENGINE: "_config _take_model_step _zero3_consolidated_16bit_state_dict",
+        "deepspeed.runtime.config:DeepSpeedConfig": "_param_dict",
+        "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "_hp_mapping",
+        "deepspeed.runtime.utils": "OutputBackwardHookManager",
+        "deepspeed.utils.debug": "param_names",
+        _OFFLOAD: "FWD_MODULE_STACK DeepSpeedZeRoOffload.partition_all_parameters",
+        _PARTITION: "_external_params Init.param_id",
+        "torch": "_foreach_copy_",
+        "torch._C": "_current_graph_task_id",
+        "torch:Tensor": "_post_accumulate_grad_hooks _values",
+        "torch:UntypedStorage": "_cdata",
+        "torch.distributed:ProcessGroup": "_get_backend",
+        "torch.distributed.distributed_c10d": "_get_default_store _world",
+        "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
+        "torch.utils._python_dispatch": "TorchDispatchMode",
+        "torch.utils._pytree": "tree_map_only",
+    },
+    "gather": {
+        _COORDINATOR: "_invalidate_trace",
+        _PARTITION: "Init._partition",
+        _ZERO_3: "_optimizer_states_and_gradient_swap_in _swappable_optimizer_subgroup _writeback_swap_state "
+        "_z3_optimizer get_param_id grad_position",
+        "torch.autograd:Variable": "_execution_engine",
+    },
+    "checkpointing": {
+        _ENGINE: "_commit_decoupled_checkpoint _load_checkpoint _load_zero_checkpoint _save_checkpoint "
+        "_save_moe_checkpoint _save_zero_checkpoint",
+        _ZERO_2: "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state",
+        "deepspeed.utils.groups": "_get_expert_data_parallel_rank _get_expert_parallel_rank",
+        "torch.nn:Module": "_load_from_state_dict _load_state_dict_pre_hooks _metadata",
+        "torch.optim.lr_scheduler:SequentialLR": "_last_lr _schedulers",
+    },
+    "pipeline engine": {
+        _ENGINE: "_backward_epilogue _backward_prologue _copy_recovery_script _curr_ckpt_path _get_buffer_names "
+        "_get_ckpt_name _global_grad_norm _running_engine_backward clip_fp32_gradients",
+        _PIPELINE_ENGINE: "_INSTRUCTION_MAP _aggregate_total_loss _exec_backward_pass _exec_forward_pass "
+        "_exec_load_micro_batch _exec_optimizer_step _exec_recv_activations _exec_recv_grads _exec_reduce_grads "
+        "_exec_reduce_tied_grads _exec_schedule _exec_send_activations _exec_send_grads _force_grad_boundary "
+        "_next_batch _reduce_outputs",
+        _PIPELINE_MODULE: "_build _count_layer_params _grid _index_tied_modules _is_checkpointable _layer_specs "
+        "_local_start _local_stop _partition_layers _precompute_checkpointable_values _synchronize_tied_weights _topo",
+        _ZERO_2: "_model_parallel_all_reduce",
+        _ZERO_3: "_get_norm_groups _partition_all_parameters",
+        "deepspeed.runtime.base_optimizer:ZeROOptimizer": "clear_backward_seen_flag",
+        "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "_hp_grad",
+        "deepspeed.utils.groups": "_create_expert_and_data_parallel",
+        "torch": "_foreach_mul_ _foreach_norm",
+        "torch._C": "_autograd._top_saved_tensors_default_hooks _nn _will_engine_execute_node",
+        "torch:Tensor": "_backward_hooks _indices",
+        "torch.autograd": "_profiler_enabled",
+    },
+    # These mark the releases whose ZeRO copes with parameters that the step's last backward pass does not reach.
+    "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads"},
+    "pipeline with ZeRO-3": {_ZERO_3: "_fill_missing_grad_partitions"},
+    "splitting of Transformers models": {
+        "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
+        "torch:Tensor": "_base _make_subclass _make_wrapper_subclass _version",
+        "torch.nn:Module": "_compiled_call_impl _forward_hooks",
+        "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
+    },
+    # Only some releases or builds have these, and the code does without.
+    OPTIONAL: {
+        _ENGINE: "_has_autoep_layers",
+        _PIPELINE_ENGINE: "_inference_schedule _train_schedule",
+        _COORDINATOR: "_PartitionedParameterCoordinator__params_to_release",
+        _PARTITION: "Init._zero_init_param _ds_z3_eager_fallback_owner _ds_z3_gathered_param_context_depth",
+        _ZERO_2: "_grad_acc_hooks _release_ipg_buffers _release_preflattened_grad_buffers _wait_for_offload_copies",
+        _ZERO_3: "_leaf_module_hooks",
+        "deepspeed.module_inject.auto_ep_layer": "_deepep_exchange",
+        "deepspeed.runtime.base_optimizer:ZeROOptimizer": "_backward_active_depth",
+        "deepspeed.runtime.pipe.dualpipev:DualPipeVModule": "_active_phase",
+        "deepspeed.runtime.reflow.reflow_stage3": "_wait_for_pending_state_updates",
+        "torch._C": "_host_emptyCache",
+        "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
+        "torch.distributed:ProcessGroupGloo": "_Options._timeout",
+        "transformers:PreTrainedConfig": "_attn_implementation",
+    },
+}
 
 
 def installed() -> Version:
@@ -21,24 +122,57 @@ def check_release() -> None:
     release = installed()
     if release < OLDEST:
         raise ZeroExtError(f"zero_ext needs DeepSpeed {OLDEST} or later, and {release} is installed.")
+    if Version(torch.__version__).release < OLDEST_TORCH.release:  # a vendor's 2.11.0a0 counts as 2.11
+        raise ZeroExtError(f"zero_ext needs torch {OLDEST_TORCH} or later, and {torch.__version__} is installed.")
     if release > NEWEST:
         warn(f"DeepSpeed {release} is newer than {NEWEST}, the last release that zero_ext was tested with.")
 
 
+def names_of(part: str) -> list[str]:
+    return [
+        f"{owner}{'.' if ':' in owner else ':'}{name}" for owner, names in NAMES[part].items() for name in names.split()
+    ]
+
+
+def require(part: str, switch_off: str) -> None:
+    """Refuse at start-up a part that would otherwise fail in mid-run."""
+    if missing := [name for name in names_of(part) if not has(name)]:
+        raise ZeroExtError(
+            f"zero_ext's {part} needs {', '.join(missing)}, which DeepSpeed {deepspeed.__version__} or torch "
+            f"{torch.__version__} lacks. Install a DeepSpeed from {OLDEST} to {NEWEST} with a torch that zero_ext was "
+            f"tested with, or set {switch_off} in the zero_ext section."
+        )
+
+
 def has(name: str) -> bool:
-    """Whether ``name``, written as ``"package.module:Class.attribute"``, exists."""
+    """Whether ``name``, written as ``"package.module:Class.attribute"``, exists.
+
+    An attribute of instances counts if the source of its owner assigns it.
+    """
     module, _, attributes = name.partition(":")
+    *path, last = attributes.split(".")
     try:
-        functools.reduce(getattr, filter(None, attributes.split(".")), importlib.import_module(module))
+        owner: Any = functools.reduce(getattr, path, importlib.import_module(module))
     except (ImportError, AttributeError):
         return False
-    return True
+    if not last or hasattr(owner, last):
+        return True
+    modules = {base.__module__ for base in owner.__mro__[:-1]} if isinstance(owner, type) else {module}
+    return any(_assigns(module, last) for module in modules)
 
 
-def require(part: str, names: Iterable[str], switch_off: str) -> None:
-    """Refuse at start-up a part that would otherwise fail in mid-run."""
-    if missing := [name for name in names if not has(name)]:
-        raise ZeroExtError(
-            f"zero_ext's {part} needs {', '.join(missing)}, which DeepSpeed {deepspeed.__version__} lacks. "
-            f"Install a release from {OLDEST} to {NEWEST}, or set {switch_off} in the zero_ext section."
-        )
+def _assigns(module: str, attribute: str) -> bool:
+    assigned = _attributes_assigned_in(module)
+    return assigned is None or attribute in assigned
+
+
+@functools.cache
+def _attributes_assigned_in(module: str) -> frozenset[str] | None:
+    """None if a Python module was installed without its source."""
+    try:
+        with open(inspect.getsourcefile(sys.modules[module]) or "", encoding="utf-8") as file:
+            source = file.read()
+    except (OSError, TypeError):
+        return None if getattr(sys.modules[module], "__file__", "").endswith(".pyc") else frozenset()
+    found = re.findall(r"\.(\w+)(?:: [^=\n]+)? = |__setattr__\(\s*\"(\w+)\"", source)
+    return frozenset(plain or quoted for plain, quoted in found)

@@ -20,8 +20,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 import zero_ext
 from tests.harness import launch, on_ranks
 from tests.pipe.trial import require_exact_stock
-from zero_ext import activation, compat
-from zero_ext.pipe import support
+from zero_ext import activation
 
 SCRIPT = Path(__file__).with_name("train.py")
 BASE = {
@@ -252,7 +251,10 @@ def test_releases_outside_the_tested_range():
     deepspeed.__version__ = "0.17.0"
     with pytest.raises(zero_ext.ZeroExtError, match=r"needs DeepSpeed 0\.18\.9 or later"):
         started(zero_ext.initialize, config=BASE)
-    deepspeed.__version__ = "0.21.0+abc"
+    deepspeed.__version__, torch.__version__ = "0.21.0+abc", "2.10.0"
+    with pytest.raises(zero_ext.ZeroExtError, match=r"needs torch 2\.11 or later"):
+        started(zero_ext.initialize, config=BASE)
+    torch.__version__ = "2.11.0a0+eb65b36914.nv26.02"
     with pytest.warns(zero_ext.ZeroExtWarning, match="newer than 0.20.3") as caught:
         for _ in range(2):
             started(zero_ext.initialize, config=BASE)
@@ -262,7 +264,6 @@ def test_releases_outside_the_tested_range():
 @pytest.mark.quick
 @on_ranks(1)
 def test_a_missing_private_name_is_reported_at_start_up():
-    assert all(map(compat.has, support.NEEDED))
     del deepspeed.DeepSpeedEngine._backward_epilogue
     module = deepspeed.PipelineModule([torch.nn.Linear(2, 2)], 1)
     with pytest.raises(zero_ext.ZeroExtError, match=r"pipeline engine needs .*_backward_epilogue"):

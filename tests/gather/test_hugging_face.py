@@ -1,6 +1,7 @@
 """Real Transformers and PEFT on tiny models."""
 
 import copy
+import os
 
 import deepspeed
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 
 import zero_ext
 from tests.gather.support import assert_stored, config, in_shards, no_warning, resident
-from tests.harness import device, on_ranks
+from tests.harness import device, on_ranks, run_ranks
 from zero_ext import GatheredParameters
 
 
@@ -108,3 +109,53 @@ def check_dora_inside_a_gather(model, reference):
         assert generated(adapted) == generated(expected)
         adapted.unmerge_adapter()
     assert_stored(adapted, expected)
+
+
+def grpo_gradient_norms(tmp_path, gathers):
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    from accelerate import PartialState
+    from datasets import Dataset
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from trl import GRPOConfig, GRPOTrainer
+
+    zero_ext.install()
+    PartialState(backend="gloo")  # on CPU, Accelerate would pick no backend
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(51)}, "w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+    untied = tiny_llama(tmp_path / "base", tied=False)
+
+    zero = {"stage": 3, "reduce_bucket_size": 1e5, "stage3_param_persistence_threshold": 40}
+    arguments = GRPOConfig(
+        output_dir=str(tmp_path),
+        deepspeed={"train_micro_batch_size_per_gpu": 2, "zero_optimization": zero},
+        ds3_gather_for_generation=gathers,
+        accelerator_config={"use_configured_state": True},
+        max_steps=3,
+        learning_rate=0.01,
+        per_device_train_batch_size=2,
+        num_generations=2,
+        max_completion_length=3,
+        logging_steps=1,
+        bf16=False,
+        dataloader_pin_memory=False,
+        disable_tqdm=True,
+        report_to="none",
+        save_strategy="no",
+    )
+    trainer = GRPOTrainer(
+        model=untied,
+        args=arguments,
+        processing_class=tokenizer,
+        reward_funcs=lambda completion_ids, **_: [float(sum(ids)) for ids in completion_ids],
+        train_dataset=Dataset.from_dict({"prompt": ["w5 w6", "w7 w8"] * 4}),
+    )
+    trainer.train()
+    return [log["grad_norm"] for log in trainer.state.log_history if "grad_norm" in log]
+
+
+def test_grpo_trains_an_untied_model_the_same_whether_or_not_generation_gathers(tmp_path):
+    expected, norms = (run_ranks(2, grpo_gradient_norms, tmp_path, gathers)[0] for gathers in (True, False))
+    assert len(expected) == 3 and min(expected) > 0
+    torch.testing.assert_close(norms, expected, rtol=1e-4, atol=0)

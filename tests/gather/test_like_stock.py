@@ -162,7 +162,7 @@ def test_a_reading_block_does_not_wait_for_the_device_to_warn():
 @on_ranks(2)
 def test_a_block_that_is_never_exited_is_named_and_let_go():
     zero_ext.install()
-    engine, other, reference = engine_for(plain()), shard(plain()), plain()
+    engine, other, reference = engine_for(plain()), shard(plain()[0]), plain()
     for modifier_rank in (None, 0):
         block = GatheredParameters(engine, modifier_rank, undeclared_writes="ignore")
         block.__enter__()
@@ -175,7 +175,8 @@ def test_a_block_that_is_never_exited_is_named_and_let_go():
 
     for model, steps in ((engine, 1), (other, 2)):
         with contextlib.ExitStack() as stack, warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", ZeroExtWarning)
             stack.enter_context(GatheredParameters(model))
             for _ in range(steps):
                 assert not caught

@@ -135,3 +135,9 @@ def test_a_containers_limit_counts_and_its_page_cache_does_not(tmp_path, contain
 def test_without_a_limit_the_machine_counts(tmp_path):
     for host in (HostMemory(tmp_path), host_in(tmp_path, "cgroup2", "0::/", "/", {".": UNLIMITED})):
         assert host.headroom().total == psutil.virtual_memory().total
+
+
+def test_tensors_that_a_stream_still_holds_count_as_live():
+    scripted = ScriptedDevice()
+    scripted.pending = 2 * GIB
+    assert scripted.as_allocator().usage() == (32 * GIB, 8 * GIB, 8 * GIB)

@@ -24,7 +24,7 @@ from zero_ext.patching import Patches, names_for
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.optim import sharding
-from zero_ext.zero3.init_context import after_first_sharding, sharding_ranks
+from zero_ext.zero3.init_context import after_first_sharding, number_parameters_alike, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
 _gather_patches, _module_patches = Patches(), Patches()
@@ -85,6 +85,7 @@ def build_engine(
     if not settings.enabled:
         return stock_initialize()
     compat.check_release()
+    compat.require("core", '"enabled": false')
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
@@ -93,13 +94,14 @@ def build_engine(
     if isinstance(groups.mpu, PipelineParallelGrid) and not is_pipeline:
         groups.mpu = None  # an earlier pipeline has left its grid there, and a plain engine would fail on it
     if settings.pipeline.stages is not None:
+        compat.require("splitting of Transformers models", '"pipeline": {"stages": null}')
         check.verify(range(dist.get_world_size()))
         stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
     with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     check.verify(range(dist.get_world_size()))
-    comm.world("initialize")  # after this, making a group waits for nobody
+    number_parameters_alike()
 
     engine = result[0]
     active = ["gather"] if settings.gather.enabled else []
@@ -111,6 +113,7 @@ def build_engine(
         refuse_unfreezing(engine)
     active += memory.attach(engine, settings)
     if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
+        compat.require("checkpointing", '"checkpoint": false')
         checkpoint_methods.attach(engine)  # last, since the step hook's destroy undoes the patches inside it
     if settings.timeout is not None:
         comm.set_job_timeout(settings.timeout)

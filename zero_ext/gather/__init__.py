@@ -6,15 +6,11 @@ from zero_ext.gather import options
 from zero_ext.gather.context import GatheredParameters
 from zero_ext.gather.reports import GatherError
 from zero_ext.gather.stream import iter_gathered
-from zero_ext.zero3 import events as zero3_events
-from zero_ext.zero3 import params as zero3
-from zero_ext.zero3 import storage as zero3_storage
 
 __all__ = ["GatherError", "GatheredParameters", "configure", "iter_gathered"]
 
 
 def configure(settings: GatherSettings) -> None:
     """Set the defaults of every gather in this process."""
-    required = (*zero3.REQUIRED, *zero3_storage.REQUIRED, *zero3_events.REQUIRED)
-    compat.require("gather", required, '"gather": false')
+    compat.require("gather", '"gather": false')
     options.set_defaults(settings)

@@ -8,7 +8,7 @@ from typing import Any
 
 from deepspeed import DeepSpeedEngine
 
-from zero_ext import compat, holdings
+from zero_ext import holdings
 from zero_ext.config import CacheSettings, Settings
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, inventory, lifetime, oom, steps
@@ -89,7 +89,6 @@ def _clear(allocator: allocators.Allocator) -> int:
 
 def attach(engine: Any, settings: Settings) -> list[str]:
     """Collective. Returns this part's items for the start-up line."""
-    compat.require("step hook", (*steps.REQUIRED, *lifetime.REQUIRED, *inventory.REQUIRED), '"enabled": false')
     hook = StepHook(engine, settings)
     steps.observe(engine, hook)
     lifetime.make_collectable(engine)

@@ -10,11 +10,6 @@ from deepspeed.runtime import utils
 
 from zero_ext.memory.lifetime import offload_of
 
-REQUIRED = (
-    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",
-    "deepspeed.runtime.utils:OutputBackwardHookManager",
-)
-
 _STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
 
 

@@ -20,8 +20,6 @@ from torch.utils._pytree import tree_map_only
 
 from zero_ext.patching import patches_of
 
-REQUIRED = ("deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK", "deepspeed.utils.debug:param_names")
-
 _OWNED_HOOKS = "_zero_ext_gradient_hooks"
 _FLAT_WEIGHTS = (
     "bf16_groups_flat",

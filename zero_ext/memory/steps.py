@@ -15,8 +15,6 @@ _ENTRY_POINTS = ("forward", "backward", "step")
 _PIPELINE_ENTRY_POINTS = ("train_batch", "eval_batch")
 _OBSERVER = "_zero_ext_observer"
 
-REQUIRED = (f"deepspeed.runtime.engine:DeepSpeedEngine.{_OPTIMIZER_STEP}",)
-
 
 class Observer(Protocol):
     """It must not keep the engine that it is handed."""

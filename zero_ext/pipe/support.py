@@ -34,20 +34,6 @@ NOT_WITH_SHARDED_STAGES = (
 )
 GROUP_SIZES = ("zero_optimization.zero_hpz_partition_size", "zero_optimization.mics_shard_size")
 OFFLOADS = ("zero_optimization.offload_optimizer.device", "zero_optimization.offload_param.device")
-_ENGINE = "deepspeed.runtime.pipe.engine:PipelineEngine."
-_HOOKS = ("_exec_schedule", "_exec_reduce_grads", "_exec_optimizer_step", "_aggregate_total_loss", "_backward_prologue")
-NEEDED = (
-    *(_ENGINE + name for name in (*_HOOKS, "_backward_epilogue", "clip_fp32_gradients")),
-    "deepspeed.runtime.pipe.module:PipelineModule._precompute_checkpointable_values",
-    "deepspeed.runtime.base_optimizer:ZeROOptimizer.clear_backward_seen_flag",
-    "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._model_parallel_all_reduce",
-    "deepspeed.runtime.fp16.loss_scaler:LossScaleConfig",
-)
-# Without these, ZeRO loses the gradients of parameters that the step's last backward pass does not reach.
-NEEDED_FOR_ZERO = {
-    2: ("deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer._publish_unpublished_offload_grads",),
-    3: ("deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3._fill_missing_grad_partitions",),
-}
 _OFF = '"pipeline": {"enabled": false}'
 
 
@@ -93,8 +79,10 @@ def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineS
 def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: bool, uneven_experts: bool) -> None:
     """``parsed`` is DeepSpeed's reading of ``config``. Every rank comes to the same verdict."""
     stage, placement = int(parsed.zero_optimization_stage), placement_of(module)
-    compat.require("pipeline engine", NEEDED, _OFF)
-    compat.require(f"pipeline with ZeRO-{stage}", NEEDED_FOR_ZERO.get(stage, ()), _OFF)
+    compat.require("pipeline engine", _OFF)
+    compat.require("checkpointing", _OFF)
+    if stage > 1:
+        compat.require(f"pipeline with ZeRO-{stage}", _OFF)
     schedules.check_fit(schedule, placement, parsed.gradient_accumulation_steps)
     if stage > 1:
         refused = [path for path in NOT_WITH_SHARDED_STAGES if _is_on(config, path)]

@@ -14,12 +14,6 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from zero_ext.patching import Patches
 from zero_ext.zero3.params import Sharded, is_pinned
 
-REQUIRED = (
-    "deepspeed.runtime.engine:DeepSpeedEngine._zero3_consolidated_16bit_state_dict",
-    "deepspeed.runtime.zero.parameter_offload:DeepSpeedZeRoOffload.partition_all_parameters",
-    "deepspeed.runtime.zero.partition_parameters:Init._partition",
-)
-
 OPTIMIZER_STEP = "take an optimizer step"
 
 # Given the engine's module, and a name for the call if it changes the shards.

@@ -6,11 +6,17 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters
 
+from zero_ext import comm
 from zero_ext.patching import Patches
 
 
 def sharding_ranks(context: Any) -> list[int]:
     return dist.get_process_group_ranks(context.ds_process_group or dist.group.WORLD)
+
+
+def number_parameters_alike() -> None:
+    """Collective. A pipeline's stages use up different numbers of ids, and ranks know a later model's by theirs."""
+    (partition_parameters.Init.param_id,) = comm.world("initialize").max(partition_parameters.Init.param_id)
 
 
 def after_first_sharding(context: Any, action: Callable[[], None]) -> None:

@@ -15,11 +15,6 @@ from zero_ext.errors import ZeroExtError
 
 Sharded = Any  # an nn.Parameter with the attributes that zero.Init adds
 
-REQUIRED = (
-    "deepspeed.runtime.zero.parameter_offload:FWD_MODULE_STACK",
-    "deepspeed.runtime.zero.partitioned_param_coordinator:PartitionedParameterCoordinator._invalidate_trace",
-)
-
 _WHOLE, _ABSENT, _IN_FLIGHT = ZeroParamStatus.AVAILABLE, ZeroParamStatus.NOT_AVAILABLE, ZeroParamStatus.INFLIGHT
 
 # The coordinator never releases a parameter whose ``is_external_param`` is true. That flag is the pin, rather than

@@ -9,17 +9,6 @@ import torch
 
 from zero_ext.zero3.params import SavedParamState, Sharded
 
-REQUIRED = tuple(
-    f"deepspeed.runtime.zero.stage3:DeepSpeedZeroOptimizer_Stage3.{name}"
-    for name in (
-        "get_param_id",
-        "set_grad_positions",
-        "_swappable_optimizer_subgroup",
-        "_optimizer_states_and_gradient_swap_in",
-        "_writeback_swap_state",
-    )
-)
-
 
 def plain_shard(param: Sharded) -> torch.Tensor | None:
     """This rank's slice of the flattened parameter; None if it is on NVMe, quantized, or laid out by MiCS."""

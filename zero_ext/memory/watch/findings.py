@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from zero_ext import holdings
 from zero_ext.config import format_bytes
 from zero_ext.memory.watch.blame import Holder
 from zero_ext.memory.watch.paths import Path, Role
@@ -22,10 +21,7 @@ def of_holder(holder: Holder, rate: float) -> Finding:
     name, last, count = _spelled(holder.path), holder.path[-1], len(holder.entries)
     graphs = any(entry.has_graph for entry in holder.entries)
     what = f"{count} tensors{' with their graphs' * graphs}" if count > 1 else f"1 tensor{' with its graph' * graphs}"
-    if name.startswith("zero_ext.gather") and (blocks := holdings.describe().get("open gathers")):
-        name = "open GatheredParameters blocks"
-        text = f"{len(blocks)} {name} hold {what}. The latest has {blocks[-1]}. Exit each block."
-    elif last.role is Role.CYCLE:
+    if last.role is Role.CYCLE:
         text = f'{name} hold {what} until the garbage collector runs. Break the cycles, or set "gc_every".'
     elif last.role is Role.UNSEEN:
         text = f"{name} holds {what}."

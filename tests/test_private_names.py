@@ -1,0 +1,168 @@
+"""Every private name of DeepSpeed or torch that the package uses must be in the list in ``zero_ext/compat.py``."""
+
+import ast
+import functools
+import importlib
+import inspect
+import re
+from pathlib import Path
+
+import deepspeed
+import pytest
+import torch
+
+import zero_ext
+from zero_ext import compat
+
+PACKAGE = Path(zero_ext.__file__).parent
+PRIVATE = re.compile(r"_(?!zero_ext)[A-Za-z](\w*[A-Za-z0-9])?|_foreach\w+")  # a string that ends in _ is a prefix
+NEEDED = [part for part in compat.NAMES if part != compat.OPTIONAL and not part.startswith("pipeline with ZeRO")]
+STRING_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix", "replace"}
+STANDARD_LIBRARY = {"_getframe", "_current_frames", "_exit", "_replace", "_make", "_asdict", "_fields", "_collections"}
+
+
+def is_ours(kind):
+    return kind.__module__.partition(".")[0] == "zero_ext"
+
+
+def words_in(text):
+    return set(re.findall(r"(?<![\w])_[A-Za-z]\w*", text))
+
+
+@functools.cache
+def deepspeed_words():
+    files = Path(deepspeed.__file__).parent.rglob("*.py")
+    return set().union(*(words_in(file.read_text(errors="replace")) for file in files))
+
+
+@functools.cache
+def attributes_of(kind):
+    try:
+        source = inspect.getsource(kind)
+    except (OSError, TypeError):
+        source = ""
+    return {*vars(kind), *re.findall(r"self\.(_\w+)", source)}
+
+
+def inherited(kind):
+    """The names that ``kind`` or a subclass gets from DeepSpeed or torch. A mixin has no such base of its own."""
+    bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in ("deepspeed", "torch")]
+    below = [inherited(subclass) for subclass in type.__subclasses__(kind) if is_ours(subclass)]
+    return set().union(*map(attributes_of, bases), *below)
+
+
+def definitions(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_self(node.value):
+            yield node.attr
+
+
+def is_self(node):
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def uses(node, from_bases, module):
+    """Each name that may be someone else's, with its line, and whether a base class is known to have it."""
+    if isinstance(node, ast.ClassDef) and isinstance(kind := getattr(module, node.name, None), type):
+        from_bases = inherited(kind)
+        methods = [each for each in node.body if isinstance(each, ast.FunctionDef)]
+        yield from ((each.name, each.lineno, True) for each in methods if each.name in from_bases)
+    elif isinstance(node, ast.Attribute):
+        yield node.attr, node.lineno, is_self(node.value) and node.attr in from_bases
+    elif isinstance(node, ast.ImportFrom | ast.Import):
+        for path in (f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".") for alias in node.names):
+            if path.startswith(("deepspeed", "torch")):
+                yield from ((part, node.lineno, True) for part in path.split("."))
+    elif isinstance(node, ast.keyword) and node.arg:
+        yield node.arg, node.lineno, False
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        yield node.value, node.lineno, False
+    elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") in STRING_METHODS:
+        yield from uses(node.func, from_bases, module)
+        return
+    elif isinstance(node, ast.JoinedStr):
+        for value in node.values:
+            yield from uses(value, from_bases, module) if isinstance(value, ast.FormattedValue) else ()
+        return
+    for child in ast.iter_child_nodes(node):
+        if not (isinstance(child, ast.Assign) and ast.unparse(child.targets[0]) == "__slots__"):
+            yield from uses(child, from_bases, module)
+
+
+def foreign_names(tree, module, ours, may_be_transformers):
+    own = set(definitions(tree))
+    of_torch = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch), *dir(torch._C)}
+    for name, line, certain in uses(tree, set(), module):
+        if not PRIVATE.fullmatch(name) or name in STANDARD_LIBRARY:
+            continue
+        known = name in deepspeed_words() or name in of_torch
+        if certain or (name not in own and (known or not (name in ours or may_be_transformers))):
+            yield name, line
+
+
+@functools.cache
+def used_names():
+    files = {
+        path: importlib.import_module(
+            ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__")
+        )
+        for path in sorted(PACKAGE.rglob("*.py"))
+        if path.name != "compat.py"
+    }
+    trees = {path: ast.parse(path.read_text()) for path in files}
+    ours = {name for tree in trees.values() for name in definitions(tree)}
+    used = {}
+    for path, module in files.items():
+        for name, line in foreign_names(trees[path], module, ours, "hf" in path.relative_to(PACKAGE).parts):
+            used.setdefault(name, f"{path.relative_to(PACKAGE.parent)}:{line}")
+    return used
+
+
+def listed_names():
+    return {word for part in compat.NAMES for name in compat.names_of(part) for word in re.split("[.:]", name)}
+
+
+def test_every_private_name_that_is_used_is_listed():
+    pytest.importorskip("trl")
+    unlisted = [f"  {name}, used at {place}" for name, place in used_names().items() if name not in listed_names()]
+    assert not unlisted, (
+        "Add these to NAMES in zero_ext/compat.py: under the part that needs them (or OPTIONAL, if the code copes "
+        'without), in the string of their owner, which is written "package.module:Class" or "package.module".\n'
+        + "\n".join(unlisted)
+    )
+
+
+def test_nothing_is_listed_that_is_no_longer_used():
+    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py") if path.name != "compat.py")
+    names = {
+        name.rpartition(":")[2].rpartition(".")[2]
+        for part in (*NEEDED, compat.OPTIONAL)
+        for name in compat.names_of(part)
+    }
+    assert not names - set(re.findall(r"\w+", source)), "remove these from NAMES in zero_ext/compat.py"
+
+
+def test_the_search_sees_each_way_of_using_a_name():
+    class Engine(deepspeed.PipelineEngine):
+        pass
+
+    source = """
+from torch.utils._pytree import tree_map
+class Engine(Base):
+    def _take_model_step(self):
+        self._mine = self._force_grad_boundary, optimizer._get_norm_groups, self._mine, other._mine
+        overridden(optimizer, _model_parallel_all_reduce=getattr(param, "_z3_optimizer"))
+"""
+    module = type("module", (), {"Engine": Engine})
+    found = {name for name, _ in foreign_names(ast.parse(source), module, set(), False)}
+    assert found == words_in(source) - {"_mine"}
+
+
+@pytest.mark.quick
+def test_the_installed_releases_have_the_listed_names():
+    assert [name for part in NEEDED for name in compat.names_of(part) if not compat.has(name)] == []
+    assert not compat.has("deepspeed.runtime.engine:DeepSpeedEngine._absent")
