@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from unittest import mock
 
 import deepspeed
 import torch
@@ -82,7 +83,23 @@ def early_gather(config):
     return lambda: (train(), gather())
 
 
+def forget_interface():
+    """Stands for an NCCL job with no GLOO_SOCKET_IFNAME. Here gloo is the job's own backend, so it keeps its own."""
+    from zero_ext.comm import tcp
+
+    listen = tcp._bound_listener
+
+    def without_variable():
+        with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=""):
+            return listen()
+
+    tcp._bound_listener = without_variable
+
+
 def run_case(job, fault, section):
+    started = time.monotonic()
+    if fault == "loopback":
+        forget_interface()
     if RANK == ODD_RANK and fault != "no_plugin":
         zero_ext.activation.arm()  # the node may have ZERO_EXT_DISABLE set for the sake of other cases
         if fault == "version":
@@ -93,6 +110,9 @@ def run_case(job, fault, section):
     step = globals()[job]({"train_micro_batch_size_per_gpu": 2, "optimizer": optimizer, "zero_ext": section})
     for _ in range(2):
         step()
+    if fault == "loopback":
+        print(f"trained after {time.monotonic() - started:.1f} s", flush=True)
+        sys.exit()
     return step
 
 
