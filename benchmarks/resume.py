@@ -19,7 +19,7 @@ from benchmarks.meters import require_resident_peak, resident_peak
 from benchmarks.suites import Row
 from zero_ext.checkpoint.export import export
 
-LAYERS, WIDTH, QUICK_WIDTH = 16, 1536, 768
+LAYERS, WIDTH, QUICK_WIDTH = 16, 1280, 640
 
 
 class Layout(NamedTuple):

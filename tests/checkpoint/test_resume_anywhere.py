@@ -4,9 +4,11 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import safe_get_full_optimizer_state
 from safetensors.torch import load_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from tests.checkpoint.runs import Run, Unsplit
+from tests.checkpoint.runs import Run, Unsplit, model
 from tests.harness import on_ranks
 from zero_ext.checkpoint.export import export
 
@@ -97,3 +99,34 @@ def test_weights_alone_survive_the_next_step():
                 group["lr"] = 0.0
             run.step()
             assert all(weight.equal(saved[name].half()) for name, weight in run.weights().items()), (layout, option)
+
+
+def wrapped(seed):
+    """Torch's wrapper renames its layer's entries in the state dict, but not its parameters."""
+    layers = model(seed)
+    layers[3] = checkpoint_wrapper(layers[3], checkpoint_fn=lambda layer, x: layer(x))
+    return layers
+
+
+@on_ranks(2)
+def test_state_dict_hooks_and_other_flat_layouts():
+    unsplit, aligned = Unsplit(), {"parameter_alignment": True}
+    route = [{"zero": 3}, {"zero": 3}, {"zero": 2, "sharding": aligned}, {"zero": 2}, {"zero": 0}, {"zero": 0}]
+    for number, layout in enumerate(route):
+        run = Run(seed=number, model=wrapped, **layout)
+        if number:
+            run.engine.load_checkpoint("saved")
+        assert run.step() == pytest.approx(unsplit.step(), rel=1e-5), layout
+        run.engine.save_checkpoint("saved")
+
+
+@on_ranks(2)
+def test_an_elastic_checkpoint_and_one_in_torchs_older_format():
+    """An elastic one holds no group options, so the first step after it has the new engine's rates."""
+    options = {"sharding": {"elastic_checkpoint": True}, "checkpoint": {"checkpoint_serialization": False}}
+    (saver := Run(zero=1, seed=0, **options)).step()
+    saver.engine.save_checkpoint("saved")
+    (run := Run(zero=3)).engine.load_checkpoint("saved")
+    for name in ("exp_avg", "exp_avg_sq"):
+        moments = [safe_get_full_optimizer_state(each.layers[0].weight, name) for each in (saver, run)]
+        assert moments[0].any() and moments[0].equal(moments[1])

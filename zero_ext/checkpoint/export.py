@@ -68,8 +68,6 @@ def _source(model: SavedModel, name: str) -> SavedTensor | None:
         source.all_pieces()  # a damaged file is found before any is written
         return source
     value = model.values.get(name)
-    if value is None and any(stage.is_zero3 and name in stage.shapes for stage in model.stages):
-        raise CheckpointError(f"{model.files.folder} lacks the optim_states files, in which ZeRO-3 keeps {name}.")
     return SavedTensor.of(value) if torch.is_tensor(value) and value.layout == torch.strided else None
 
 

@@ -88,6 +88,8 @@ class OptimizerStateLoad:
                     raise CheckpointError(f"{found.name} has {size} elements there and {size_of(parameter)} here.")
             elif names and parameter.requires_grad and size_of(parameter):
                 absent.append(names[0])
+        for stage in saved.stages if absent else ():
+            stage.require_shards()
         if absent and any(stage.optimizer and stage.optimizer.groups is None for stage in saved.stages):
             raise CheckpointError(
                 f"{folder} has another layout, and does not name its optimizer's parameters, as DeepSpeed does not "

@@ -14,6 +14,7 @@ from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import RANK_FILE, naming_file
 from zero_ext.checkpoint.view import ModelView
+from zero_ext.errors import CheckpointError
 from zero_ext.patching import overridden
 
 _PENDING = "_zero_ext_pending_save"
@@ -60,18 +61,15 @@ class Writes:
             with overridden(writer, ckpt_process=None):
                 self._stock_commit(info)
 
-    def check(self) -> None:
-        """Collective. After a failure anywhere, remove what was written, which also makes room for a retry."""
+    def publish(self) -> None:
+        """Collective. After a failure anywhere it removes what was written, which also makes room for a retry."""
         try:
             self.failures.raise_together(self._consequence)
-        except Exception:
+        except CheckpointError:
             for written in self.paths.values():
                 with contextlib.suppress(OSError):
                     os.remove(written)
             raise
-
-    def publish(self) -> None:
-        self.check()
         for path, written in self.paths.items():
             if written != path:
                 with self.failures.held(), naming_file("replace", path):
@@ -95,6 +93,7 @@ def save_checkpoint(
     added = {**_parameter_index(engine), **holding(view.added_records, {})(exclude_frozen_parameters)}
     with contextlib.ExitStack() as stack:
         stack.enter_context(writes.intercepted())
+        stack.enter_context(torch.no_grad())  # or the decoupled writer refuses ZeRO's views of its master weights
         stack.enter_context(overridden(engine, **{name: holding(getattr(engine, name)) for name in _WRITING_METHODS}))
         if engine.zero_nvme_offload_optimizer():
             copying = {"copytree": holding(shutil.copytree), "disk_usage": holding(shutil.disk_usage, (0, 0, 0))}
@@ -105,8 +104,9 @@ def save_checkpoint(
     if engine.checkpoint_engine.get_commit_info() is None:
         save.finish()
     else:
-        writes.check()
         vars(engine)[_PENDING] = save
+        if ranks().max(writes.failures.any_here)[0]:
+            finish_pending_save(engine)
     return result
 
 

@@ -12,6 +12,7 @@ from deepspeed.utils import groups
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files
 from zero_ext.checkpoint.saved.names import EXPERT, with_global_expert
+from zero_ext.zero3.params import is_sharded
 
 
 class ModelView:
@@ -28,7 +29,11 @@ class ModelView:
         self.tied_layers: Mapping[str, Sequence[int]] = {}
 
     def state(self) -> dict[str, Any]:
-        return self.module.state_dict(keep_vars=True)
+        """The live tensors. An override of ``state_dict`` may ignore ``keep_vars``, and so hide ZeRO-3's shards."""
+        state = self.module.state_dict(keep_vars=True)
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        state.update((name, parameter) for name, parameter in parameters if name in state and is_sharded(parameter))
+        return state
 
     def saved_names(self, names: Sequence[str]) -> list[str]:
         """Where to look in a checkpoint for the tensor that has these names in ``state``, the best first."""
@@ -106,7 +111,7 @@ def names_by_tensor(state: dict[str, Any]) -> list[list[str]]:
 
 
 def overriding_method(instance: Any, name: str) -> str | None:
-    """The method's qualified name, if it is not DeepSpeed's or ours."""
+    """The method's qualified name, if it is not torch's, DeepSpeed's or ours."""
     method = getattr(instance, name)
     package = (getattr(method, "__module__", None) or "").partition(".")[0]
-    return None if package in ("deepspeed", "zero_ext") else getattr(method, "__qualname__", name)
+    return None if package in ("torch", "deepspeed", "zero_ext") else getattr(method, "__qualname__", name)

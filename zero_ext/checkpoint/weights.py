@@ -1,5 +1,6 @@
 """Matches this rank's weights, buffers and master weights with the saved ones, and then loads them."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,14 +34,17 @@ class WeightsLoad:
         # A submodule with loading code of its own may rename or resize, so it has the last word on its entries.
         self._self_loading = tuple(_self_loading_prefixes(view.module))
         self.missing: list[str] = []
-        known: set[str] = set()
+        # A state-dict hook can give a parameter another name than the one by which the optimizer knows it.
+        known = {name for parameter in view.module.parameters() for name in view.names_of(parameter)}
         for names in names_by_tensor(self.own):
-            known.update(saved_names := view.saved_names(names))
+            value = self.own[names[0]]
+            as_parameter = view.names_of(value) if torch.is_tensor(value) else []
+            known.update(saved_names := list(dict.fromkeys([*view.saved_names(names), *as_parameter])))
             self._match(names, saved_names)
         unknown = [name for name in saved.names() if name not in known and not view.belongs_elsewhere(name)]
         self._passed_on = [name for name in unknown if name.startswith(self._self_loading) and name in saved.values]
         if strict:
-            self._refuse(self.missing, [name for name in unknown if name not in self._passed_on])
+            self._refuse(self.missing, [name for name in unknown if not name.startswith(self._self_loading)])
 
     def _match(self, names: Sequence[str], saved_names: Sequence[str]) -> None:
         name, saved = names[0], self._saved
@@ -61,8 +65,8 @@ class WeightsLoad:
             if tuple(source.shape) != shape:
                 raise CheckpointError(f"{name} has the shape {tuple(source.shape)} there and {shape} in this model.")
         if isinstance(source, SavedTensor):  # opens the files, so that a damaged one is found now
-            source.pieces(*shard_range(target)) if _has_plain_shard(target) else source.all_pieces()
-        self._sources.update(dict.fromkeys(names[:1] if is_sharded(target) else names, source))
+            source.pieces(*(shard_range(target) if _has_plain_shard(target) else (0, math.prod(source.shape))))
+        self._sources.update(dict.fromkeys(names[:1] if self._is_written_directly(name) else names, source))
 
     def _best_source(self, target: torch.Tensor, weights: Any, saved_names: Sequence[str]) -> Any:
         """The master weights stand in where the weights are absent, or were rounded to another type."""
@@ -98,17 +102,12 @@ class WeightsLoad:
         files = self._saved.files
         state: Any = OrderedDict((name, self._saved.values[name]) for name in self._passed_on)
         state._metadata = getattr(self.own, "_metadata", None)
-        assembled: dict[int, torch.Tensor] = {}
         for name, source in self._sources.items():
             target = self.own[name]
-            if is_sharded(target):
-                self._write_shard(target, source if isinstance(source, SavedTensor) else SavedTensor.of(source))
-            elif isinstance(source, SavedTensor):
-                if id(source) not in assembled:
-                    assembled[id(source)] = source.read(files, target.dtype)
-                state[name] = assembled[id(source)]
+            if self._is_written_directly(name):
+                self._write(target, source if isinstance(source, SavedTensor) else SavedTensor.of(source))
             else:
-                state[name] = source
+                state[name] = source.read(files, target.dtype) if isinstance(source, SavedTensor) else source
         outcome = self._view.module.load_state_dict(state, strict=False)
         for value in state.values():
             files.release(value)
@@ -116,11 +115,17 @@ class WeightsLoad:
             late = (name for name in outcome.missing_keys if name in self.own and name.startswith(self._self_loading))
             self._refuse([name for name in late if not is_sharded(self.own[name])], outcome.unexpected_keys)
 
-    def _write_shard(self, parameter: Any, source: SavedTensor) -> None:
+    def _is_written_directly(self, name: str) -> bool:
+        """In pieces, and so with no whole copy in memory. Everything else goes through ``load_state_dict``."""
+        target = self.own[name]
+        is_ordinary = type(target) is torch.nn.Parameter and target.layout == torch.strided and target.is_contiguous()
+        return is_sharded(target) or (is_ordinary and not name.startswith(self._self_loading))
+
+    def _write(self, parameter: Any, source: SavedTensor) -> None:
         if _has_plain_shard(parameter):
             self._saved.files.copy(source.pieces(*shard_range(parameter)), parameter.ds_tensor.data)
             return
-        with deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=is_sharded(parameter)):
             self._saved.files.copy(source.all_pieces(), parameter.data.view(-1))
 
 

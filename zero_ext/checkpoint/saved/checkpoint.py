@@ -89,7 +89,8 @@ class SavedModel:
     def names(self) -> list[str]:
         """Of all weights and buffers, with the trained parameters that only ZeRO's shards hold."""
         groups = (group for stage in self.stages for group in _sharded_names(stage))
-        return list(dict.fromkeys([*self.values, *self._frozen, *groups, *self._first_names]))
+        names = dict.fromkeys([*self.values, *self._frozen, *groups])
+        return [*names, *(alias for alias, first in self._first_names.items() if first in names and alias not in names)]
 
     def _with_first_names(self, names: Iterable[str]) -> list[str]:
         return [each for name in names for each in (name, self._first_names.get(name)) if each]

@@ -21,6 +21,10 @@ def header_name(label: int, replica: int | None = None) -> str:
     return f"{'' if replica is None else f'zero_pp_rank_{replica}_'}mp_rank_{label:02d}_model_states.pt"
 
 
+def optimizer_suffix(label: int) -> str:
+    return f"mp_rank_{label:02d}_optim_states.pt"
+
+
 def random_state_name(rank: int) -> str:
     return f"random_state_rank_{rank}.pt"
 

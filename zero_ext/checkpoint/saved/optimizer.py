@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from zero_ext.checkpoint.saved import records
-from zero_ext.checkpoint.saved.files import Files
+from zero_ext.checkpoint.saved.files import Files, optimizer_suffix
 from zero_ext.checkpoint.saved.names import EXPERT, LayerNames, whole_model_names, with_global_expert
 from zero_ext.checkpoint.saved.tensors import cut
 from zero_ext.errors import CheckpointError
@@ -87,20 +87,16 @@ class SavedOptimizer:
 
     @classmethod
     def find(
-        cls, files: Files, header: dict[str, Any], label: int, replica: int, is_zero3: bool, layer_names: LayerNames
+        cls, files: Files, header: dict[str, Any], label: int, replica: int, layer_names: LayerNames
     ) -> "SavedOptimizer | None":
         """None if the stage was saved without an optimizer, or its optimizer's files have been removed."""
-        suffix, own = f"mp_rank_{label:02d}_optim_states.pt", header.get("optimizer")
+        suffix, own = optimizer_suffix(label), header.get("optimizer")
         shards = (f"zero_pp_rank_{number}_{suffix}" for number in range(header.get("dp_world_size", 1)))
         parts = [(files.newest(name, f"bf16_{name}"), "optimizer_state_dict") for name in shards]
         present = [number for number, (name, _) in enumerate(parts) if name in files]
         if header.get("param_shapes") or Storage.PARTITIONED.value in (own or ()):
-            if not present:
-                return None
-            found = cls(files, header, parts, replica if replica in present else present[0], layer_names)
-            if is_zero3 != (found.storage is Storage.SHARDED):
-                raise CheckpointError(f"{files.folder} mixes the files of saves with different ZeRO stages.")
-            return found
+            sample = replica if replica in present else min(present, default=None)
+            return None if sample is None else cls(files, header, parts, sample, layer_names)
         if experts := len(files.matching(rf"expp_rank_\d+_{suffix}")):
             parts = [(f"expp_rank_{number}_{suffix}", "optimizer") for number in range(experts)]
             return cls(files, header, parts, 0, layer_names)
@@ -145,16 +141,15 @@ class SavedOptimizer:
         copies = [self.replicas // self._partitions(number) for number in range(len(sizes))]  # several for experts
         return [[(name, size // n) for name, size in group.items()] for group, n in zip(sizes, copies, strict=True)]
 
-    def adopt_names(self, groups: Groups) -> None:
+    def adopt_names(self, groups: Groups, compare_sizes: bool) -> None:
         """Take the parameters to be those of ``groups``, in order, unless their number or sizes contradict it."""
         sizes = [[size for _, size in group] for group in groups]
         if self.storage is Storage.FLAT:
             fits = list(map(sum, sizes)) == [master.numel() for master in self.sample[self.storage.value]]
         else:
-            fits = list(map(len, sizes)) == [len(group["params"]) for group in self.param_groups] and all(
-                _size_of(self._master(0, number, size)) in (None, size)
-                for number, size in enumerate(itertools.chain(*sizes))
-            )
+            fits = list(map(len, sizes)) == [len(group["params"]) for group in self.param_groups]
+            for number, size in enumerate(itertools.chain(*sizes) if fits and compare_sizes else ()):
+                fits &= _size_of(self._master(0, number, size)) in (None, size)
         self._masters.clear()
         if fits:
             self.groups = groups

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from zero_ext.checkpoint.saved import records
-from zero_ext.checkpoint.saved.files import Files, header_name
+from zero_ext.checkpoint.saved.files import Files, header_name, optimizer_suffix
 from zero_ext.checkpoint.saved.names import whole_model_names
-from zero_ext.checkpoint.saved.optimizer import SavedOptimizer
+from zero_ext.checkpoint.saved.optimizer import SavedOptimizer, Storage
 from zero_ext.checkpoint.saved.tensors import SavedTensor, cut
+from zero_ext.errors import CheckpointError
 
 
 class SavedStage:
@@ -31,7 +32,17 @@ class SavedStage:
 
     @functools.cached_property
     def optimizer(self) -> SavedOptimizer | None:
-        return SavedOptimizer.find(self.files, self.header, self.label, self._replica, self.is_zero3, self.layer_names)
+        found = SavedOptimizer.find(self.files, self.header, self.label, self._replica, self.layer_names)
+        if found and self.is_zero3 != (found.storage is Storage.SHARDED):
+            raise CheckpointError(f"{self.files.folder} mixes the files of saves with different ZeRO stages.")
+        if not found and self.is_zero3:  # they hold the weights too
+            self.require_shards()
+        return found
+
+    def require_shards(self) -> None:
+        pattern = rf"\w*zero_pp_rank_\d+_{optimizer_suffix(self.label)}"
+        if self.shapes and not self.files.matching(pattern):
+            raise CheckpointError(f"{self.files.path(f'zero_pp_rank_0_{optimizer_suffix(self.label)}')} is missing.")
 
     def names_of(self, name: str) -> list[str]:
         return whole_model_names(name, self.layer_names)

@@ -10,6 +10,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from zero_ext.checkpoint import load, save
+from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import header_name
 from zero_ext.checkpoint.view import overriding_method
 from zero_ext.patching import overridden
@@ -68,7 +69,9 @@ class CheckpointMethods(PipelineEngine):
         if self._saving_whole_model:
             return whole_model.state_on_rank_0(view, exclude_frozen_parameters)
         if not isinstance(view, LayersView):
-            return DeepSpeedEngine.module_state_dict(self, exclude_frozen_parameters=exclude_frozen_parameters)
+            state = without_frozen(self.module.state_dict(keep_vars=True), exclude_frozen_parameters)
+            state.update({name: value.detach() for name, value in state.items() if torch.is_tensor(value)})
+            return state
         if self._curr_ckpt_path is None:
             return super().module_state_dict(exclude_frozen_parameters)  # it says that only a save may call it
         layers = view.numbered_layers
@@ -100,6 +103,8 @@ class CheckpointMethods(PipelineEngine):
             for number, layer in view.layers_behind_functions().items():
                 if os.path.exists(path := view.layer_path(self._curr_ckpt_path, number)):
                     layer.load_state_dict(torch.load(path, "cpu", weights_only=False), strict=strict)
+            if weights := checkpoint.get(records.STAGE_INDEX, {}).get("weights"):
+                view.module.load_state_dict(weights, strict=False)
 
     def _whole_stage(self, modifier_rank: int | None) -> Any:
         sharded = self.zero_optimization_partition_weights()

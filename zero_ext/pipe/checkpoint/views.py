@@ -180,7 +180,9 @@ class LayersView(PipelineView):
         return True
 
     def custom_loader(self) -> str | None:
-        return super().custom_loader() or overriding_method(self._pipeline, "load_state_dir")
+        of_layers = (overriding_method(layer, "load_state_dict") for layer in self.numbered_layers.values())
+        of_module = overriding_method(self._pipeline, "load_state_dir")
+        return super().custom_loader() or of_module or next(filter(None, of_layers), None)
 
     def layers_behind_functions(self) -> dict[int, torch.nn.Module]:
         """The tied layers that are used through a ``forward_fn``. DeepSpeed sees only the function."""
