@@ -27,6 +27,7 @@ class Writes:
     def __init__(self, engine: Any, action: str, consequence: str) -> None:
         self.failures, self._consequence = Failures(action), consequence
         self._writer = engine.checkpoint_engine
+        self._is_python_writer = (engine._config.checkpoint_config["writer"] or {}).get("type") == "PYTHON"
         self._stock_commit = self._writer.commit
         self.paths: dict[str, str] = {}  # where each file belongs, and where it is written
 
@@ -46,9 +47,12 @@ class Writes:
         if self.failures.any_here:
             return
         path = os.fspath(path)
-        # Other writers choose the final name themselves, or let several ranks write one file.
-        can_wait = type(self._writer).__name__ == "TorchCheckpointEngine" and os.path.isfile(path)
-        self.paths[path] = f"{path}.{dist.get_rank()}.incomplete" if can_wait else path
+        # With the Python writer every replica writes the same header, and their writes would mix in one file.
+        # The fast writer chooses the final name itself.
+        aside = self._is_python_writer or (
+            type(self._writer).__name__ == "TorchCheckpointEngine" and os.path.isfile(path)
+        )
+        self.paths[path] = f"{path}.{dist.get_rank()}.incomplete" if aside else path
         with self.failures.held(), naming_file("write", path):
             save(state, self.paths[path])
 
