@@ -2,6 +2,8 @@
 
 import os
 import signal
+import time
+import warnings
 
 import pytest
 import torch.distributed as dist
@@ -35,6 +37,22 @@ def test_ranks_that_ask_for_different_steps():
     losses = engine.eval_batch(iter(batches), reduce_output=None, num_micro_batches=1 + trial.replica)
     assert len(losses) == 1 + trial.replica
     trial.step()
+
+
+@on_ranks(4)
+def test_a_replica_that_is_late_for_a_gather_is_named():
+    sharding = {"zero_optimization": {"stage3_max_reuse_distance": 0}}
+    trial = Trial(ranks=2, zero=3, config={**sharding, "zero_ext": {"slow_rank_warning": 0.5}})
+
+    def late(batches):
+        time.sleep(3 * (dist.get_rank() == 1))
+        yield from batches
+
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        trial.step(feed=late)
+    said = " ".join(str(warning.message) for warning in seen if warning.category is zero_ext.ZeroExtWarning)
+    assert dist.get_rank() == 1 or ("rank 1" in said and "trial.py" in said)
 
 
 @pytest.mark.parametrize("zero", [0, 3])

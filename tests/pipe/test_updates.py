@@ -197,7 +197,7 @@ SCALERS = {
 @pytest.mark.parametrize(("scaler", "zero"), [("fp16", 0), ("fp16", 1), ("fp16", 2), ("fp16", 3), ("autocast", 0)])
 @on_ranks(2)
 def test_an_overflow_on_one_stage_skips_the_step_on_all(scaler, zero):
-    trial = Trial(zero=zero, config=SCALERS[scaler], clip=1.0)
+    trial = Trial(zero=zero, precision=scaler, config=SCALERS[scaler], clip=1.0)
     engine, trial.tolerance = trial.engine, 0.02
     if scaler == "autocast":
         engine.torch_autocast_z0_gradscaler._init_scale = 256.0
@@ -215,7 +215,8 @@ def test_an_overflow_on_one_stage_skips_the_step_on_all(scaler, zero):
 
 @on_ranks(2)
 def test_fp16_gradients_keep_their_size_when_the_scale_grows():
-    trial = Trial(config={"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}})
-    trial.tolerance = 0.02
+    trial = Trial(
+        precision="fp16", config={"fp16": {"enabled": True, "initial_scale_power": 4, "loss_scale_window": 1}}
+    )
     trial.run(3)
     assert trial.engine.optimizer.loss_scale_config.cur_scale > 16

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 
+from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.optim.gradients import WholeGradients, backward_pass, tied_across_ranks
 from zero_ext.pipe.optim.sharded_state import USE_STEP, ShardedState
@@ -29,6 +30,7 @@ class StepReduction(WholeGradients):
     def __init__(self, engine: Any, state: ShardedState, training: bool) -> None:
         super().__init__(engine)
         self._state, self._weights, self._training = state, state.weights, training
+        self._replicas = engine.grid.dp_group
 
     def whole_step(self) -> AbstractContextManager[None]:
         return self._weights.in_charge() if self._weights else nullcontext()
@@ -87,8 +89,12 @@ class StepReduction(WholeGradients):
 
     def _gather(self, unit: Unit, following: Unit) -> None:
         if self._weights:
-            self._weights.gather(unit)
-            self._weights.prefetch(following)
+            with comm.slow_wait("the gather of a stage's weights", self._replicas):
+                self._weights.gather(unit)
+                self._weights.prefetch(following)
+
+    def _reducing(self) -> AbstractContextManager[object]:
+        return comm.slow_wait("the reduction of a stage's gradients", self._replicas)
 
     @contextmanager
     def _round(self) -> Iterator[None]:
@@ -97,13 +103,15 @@ class StepReduction(WholeGradients):
             if not self._weights:  # a round may have no parameter, which would do this
                 engine.optimizer.setup_buckets()
             yield
-            engine.allreduce_gradients()
+            with self._reducing():
+                engine.allreduce_gradients()
         self._state.stash.with_zero.clear()
 
     def _hand_over_own(self, unit: Unit) -> None:
-        for parameter in reversed(unit):
-            if parameter not in self._state.reduced_last:
-                self._hand_over(parameter)
+        with self._reducing():
+            for parameter in reversed(unit):
+                if parameter not in self._state.reduced_last:
+                    self._hand_over(parameter)
 
     @torch.no_grad()
     def _hand_over(self, parameter: Any) -> None:

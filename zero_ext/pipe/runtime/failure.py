@@ -1,7 +1,9 @@
 """How a failure on one rank becomes an error on all of them."""
 
+import gc
 import json
 import traceback
+import types
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +67,12 @@ def forget_frames(error: BaseException | None) -> None:
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            # A cleared frame keeps its function. For a module with hooks, that is a closure over the call's arguments.
+            if (frame.f_code.co_filename, frame.f_code.co_name) == (torch.nn.modules.module.__file__, "inner"):
+                for cell in gc.get_referents(frame):
+                    if isinstance(cell, types.CellType):
+                        cell.cell_contents = None
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__
 
