@@ -47,7 +47,7 @@ values = st.recursive(
 def round_trip(value):
     description, parts = boundary.take_apart(value, "Stage 0")
     packed = wire.pack(wire.StageIO(description, parts, [False] * len(parts)), CPU, None, "Stage 0")
-    bundle = wire.unpack(wire.Parcel(packed.header, [buffer.clone() for buffer in packed.buffers]), CPU, None)
+    bundle = wire.unpack(wire.PackedMessage(packed.header, [buffer.clone() for buffer in packed.buffers]), CPU, None)
     return boundary.put_together(bundle.description, bundle.tensors)
 
 
