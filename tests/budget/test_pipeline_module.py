@@ -148,4 +148,4 @@ def test_replicas_with_different_batches_share_one_plan_under_zero(zero):
         assert recomputed(engine) and engine.reduce_mode == reduce and max(peaks) <= budget
         assert max(everyones(peaks[1])) == pytest.approx(engine.budget.plan.ranks[0].peak, rel=0.1)
         engine.destroy()
-        del engine
+        engine = None
