@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.utils import groups
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -13,6 +14,7 @@ import zero_ext
 from benchmarks import Skipped
 from benchmarks.fine_tuning.workload import MICRO_BATCHES_PER_RANK, Batch, Workload, targets_in
 from zero_ext.comm import accelerator_device
+from zero_ext.patching import overridden
 
 Step = Callable[[list[Batch]], float]  # of the whole job's micro-batches; gives their loss
 
@@ -42,7 +44,10 @@ def build(contender: Contender, workload: Workload) -> Step:
         model.gradient_checkpointing_enable()
     if contender.engine == "zero_ext":
         return _pipeline(model, workload, contender.budget)
-    return _zero(model, contender.zero_stage) if contender.zero_stage else _fsdp(model)
+    # A pipeline engine leaves its grid in a global, which engines without a pipeline would take for their own.
+    without_grid = overridden(groups, mpu=None)
+    with overridden(groups, mpu=None):
+        return without_grid(_zero(model, contender.zero_stage)) if contender.zero_stage else _fsdp(model)
 
 
 def _optimizer(model: Any) -> torch.optim.Optimizer:

@@ -25,6 +25,9 @@ from zero_ext.pipe.plan.state import OptimizerCost
 _USUAL_LENGTH, _LONG_LENGTH = 1024, 4096
 # A layout must leave room, by recomputing, for micro-batches this much larger than expected.
 _HEADROOM = 1.5
+# With several stages on a rank, ranks wait for each other more often, which costs most when micro-batches differ
+# in size. The simulator knows only equal ones, so such a layout must win by this factor.
+_MORE_HANDOVERS = 1.15
 
 _expected: weakref.WeakKeyDictionary[nn.Module, Batch] = weakref.WeakKeyDictionary()
 
@@ -102,7 +105,10 @@ def best_layout(
             if not (at_large := plan_of(large, partition, mode, placement, job)).fits:
                 leanest[at_large] = partition
                 continue
-        found[plan_of(usual, partition, mode, placement, job)] = partition
+        plan = plan_of(usual, partition, mode, placement, job)
+        found[plan._replace(seconds=plan.seconds * (_MORE_HANDOVERS if placement.stages_per_rank > 1 else 1))] = (
+            partition
+        )
     plan = search.best(found or leanest)
     partition = (found or leanest)[plan]
     return plan_of(usual, partition, plan.mode, plan.placement, job), partition
