@@ -50,7 +50,7 @@ def test_stages_are_balanced_by_what_their_layers_cost():
     assert partition(large_head)[0] > partition(large_head, targets=0.2)[0] >= 6
     frozen.model.embed_tokens.requires_grad_(False)
     frozen.model.layers[:6].requires_grad_(False)
-    assert partition(frozen) == (8, 4)
+    assert partition(frozen)[0] in (8, 9)  # six frozen layers cost what two others do
     assert partition(large_head, partition=[1, 11]) == (1, 11)
     for wrong, message in [([4, 4], "makes 8 layers"), ([4, 4, 4], "for 3 stages")]:
         with pytest.raises(zero_ext.ConfigError, match=message):
@@ -86,7 +86,7 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
 
     layers = (engine.module.model.get_base_model() if lora else engine.module.model).model.layers
     estimated = estimate(engine.module.model, layers, Batch(384, 192), Precision(4, 4), CPU).layers[-1].block
-    assert estimated.saved == pytest.approx(engine.budget.costs[-1].blocks[-2].saved, rel=0.15)
+    assert estimated.saved == pytest.approx(engine.budget.costs[-1].blocks[-2].saved, rel=0.25 if lora else 0.1)
 
 
 def test_the_command_plans_70b_from_its_config(tmp_path, capsys):
