@@ -77,7 +77,7 @@ def live_tensor_bytes() -> int:
     gc.collect()
     settle()
     if on_gpu():
-        return torch.cuda.memory_allocated()
+        return active_gpu_bytes()
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     with torch._C.DisableTorchFunction():
         tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]

@@ -5,7 +5,6 @@ injected failures, and ends with a step of one fixed length, after which memory 
 """
 
 import copy
-import gc
 import importlib.util
 import math
 import random
@@ -26,8 +25,8 @@ from torch import Tensor, nn
 
 import zero_ext
 from benchmarks import BenchmarkError, Skipped, events
-from benchmarks.measure import everyones, on_gpu, worst
-from benchmarks.meters import active_gpu_bytes, settle
+from benchmarks.measure import everyones, worst
+from benchmarks.meters import live_tensor_bytes
 from benchmarks.pipeline.workloads import Transformer, cross_entropy
 from benchmarks.suites import Row
 from zero_ext.comm import accelerator_device
@@ -258,16 +257,6 @@ def _gather(model: nn.Module, writer: int) -> None:
     for group in zero_ext.iter_gathered(model, max_bytes=20_000):
         if not all(parameter.isfinite().all() for _, parameter in group):
             raise BenchmarkError("A gathered parameter is not finite.")
-
-
-def live_tensor_bytes() -> int:
-    gc.collect()
-    settle()
-    if on_gpu():
-        return active_gpu_bytes()
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor) and not each.is_meta]
-    tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}.values())
 
 
 @contextmanager

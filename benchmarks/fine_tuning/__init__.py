@@ -37,7 +37,7 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
     events.tell("notes", workload.description)
 
     rows, steps = {}, {}
-    for contender in _field(workload):
+    for contender in _field(workload, BUDGETS[::2] if across_nodes else BUDGETS):
         events.tell("progress", f"bytes of {contender.name}")
         if (built := _build_and_meter(contender, workload)) is not None:
             steps[contender.name], figures = built
@@ -52,9 +52,9 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
         yield {**row, "peak_ratio": peak_ratio, **compare.timing(name, seconds), **beside}
 
 
-def _field(workload: Workload) -> list[Contender]:
+def _field(workload: Workload, multiples: tuple[float, ...]) -> list[Contender]:
     share = 16 * workload.weights / workload.stages
-    budgets = [int(float(f"{multiple * share:.2g}")) for multiple in BUDGETS]
+    budgets = [int(float(f"{multiple * share:.2g}")) for multiple in multiples]
     others = [ZERO_3, Contender("stock", 1), ZERO_1_CHECKPOINTED, Contender("fsdp")]
     return [*others, *(Contender("zero_ext", budget=budget) for budget in (None, *reversed(budgets)))]
 

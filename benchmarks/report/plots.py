@@ -98,7 +98,7 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
     figure = Figure(figsize=(8.4, 4.4), layout="constrained")
     axes = figure.subplots()
     for engine, rows in _grouped(result["rows"], lambda row: row["engine"]).items():
-        rows, ours = sorted(rows, key=lambda row: row["peak_bytes"]), engine == "zero_ext"
+        rows, ours = sorted(rows, key=lambda row: row["budget"] or float("inf")), engine == "zero_ext"
         peaks, seconds = [row["peak_bytes"] * _MEGABYTES for row in rows], [row["ms"] / 1e3 for row in rows]
         label = {"zero_ext": "zero_ext pipeline, by memory budget", "stock": "stock DeepSpeed", "fsdp": "PyTorch"}
         axes.plot(peaks, seconds, "o-" if ours else "s", color=COLOURS[engine], label=label[engine])
@@ -106,11 +106,11 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
             axes.vlines(peak, *(each / 1e3 for each in row["ms_quartiles"]), color=COLOURS[engine], linewidth=1)
             name = row["contender"].removeprefix("stock ")
             name = name if not ours else f"{row['budget'] * _MEGABYTES:g} MB" if row["budget"] else "no budget"
-            above = 9 if not ours or index % 2 else -16  # neighbours on the line take turns
+            above = 9 if not ours or index % 2 == 0 else -16  # neighbours on the line take turns
             axes.annotate(name, (peak, time), (0, above), textcoords="offset points", ha="center", fontsize=9)
     axes.margins(x=0.15, y=0.3)
     axes.set(xlabel="peak tensor memory on the worst rank (MB)", ylabel="step time (s)", ylim=(0, None))
-    axes.legend(frameon=False, loc="lower right", fontsize=9)
+    axes.legend(loc="lower center", ncols=3, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     caption = f"Lower and further left is better. {' '.join(result['notes'][:1])} {where(result['setting'])}"
     figure.supxlabel(textwrap.fill(caption, 130), fontsize=8, parse_math=False)
