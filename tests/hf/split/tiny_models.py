@@ -12,7 +12,7 @@ MOST_PARAMETERS = 30_000_000
 DEPTH = re.compile(r"(num_hidden|num|n|decoder|encoder)_layers?")
 # The first pattern that matches a whole key gives its value.
 SIZES = [
-    (r"vocab_size(_per_layer_input)?", WORDS),
+    (r"(decoder_)?vocab_size(_per_layer_input)?", WORDS),
     (r"(pad|bos|eos)_token_id", 0),
     (r"(hidden|embedding)_size|(emb|embedding|word_embed_proj)_dim|n_embd|d_model|dim|lru_width", WIDTH),
     (r".*intermediate_size(_mlp)?|.*ffn_(dim|hidden_size)|[nd]_inner|d_?ff", 40),
@@ -22,14 +22,22 @@ SIZES = [
     (r"(n|num)_(attention_|key_value_|kv_)?heads?|(decoder_|encoder_)?attention_heads", HEADS),
     (r"linear_num_(key|value)_heads|(index|mamba)_n_heads", HEADS),
     (r"(num|num_local|n_routed|moe_num)_experts", 5),
-    (r"num_experts_per_tok|moe_(top)?k", 2),
-    (r"n_groups?|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers", 1),
+    (r"num_experts_per_tok(en)?|moe_(top)?k", 2),
+    (r"n_groups?|n_shared_experts|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers", 1),
     (r"num_kv_shared_layers", 0),
     (r"sliding_window", 5),
-    (r"mamba_d_(head)", 2 * HEAD),
+    (r"mamba_d_head", 2 * HEAD),
     (r"mamba_d_ssm", 2 * WIDTH),
 ]
-EXCEPTIONS = {"mamba2": {"head_dim": 2 * HEAD}, "bamba": {"attn_layer_indices": [2]}}
+EXCEPTIONS = {
+    "bamba": {"attn_layer_indices": [2]},
+    "diffllama": {"num_attention_heads": 2, "num_key_value_heads": 2},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "mamba2": {"head_dim": 2 * HEAD},
+    "xlnet": {"d_head": HEAD},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def shrunk(settings, depth):

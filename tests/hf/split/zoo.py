@@ -19,14 +19,14 @@ from tests.hf.split.support import assert_trains_alike, whole_loss
 from tests.hf.split.tiny_models import ARCHITECTURES, micro_batches, tiny
 
 EXACT, REFUSED, WRONG, UNTRIED = "Exact", "Refused", "Wrong", "Not tried, as the tiny model does not train unsplit"
-PER_START = 12
+PER_START = 20
 
 
 def verdict(architecture, schedule):
     from zero_ext.hf.split import SplitError
 
     try:
-        loss = whole_loss(tiny(architecture), micro_batches(4))
+        loss = whole_loss(tiny(architecture), micro_batches(1))
         loss.backward()
         assert loss.isfinite()
     except Exception as error:
