@@ -171,7 +171,7 @@ def test_errors_name_their_cause():
             split(model, config, **pipeline)
         assert not any(weight.is_meta for weight in model.parameters())
 
-    refused("1 layers?", llama(depth=1), schedule="zbv")
+    refused("4 stages.*3 layers", llama(depth=3), schedule="zbv")
     refused("does not divide", stages=3)
     refused("partition", partition=[1, 2])
     refused("partition needs zero_ext.pipeline.stages", stages=None, partition=[2, 2])

@@ -23,7 +23,7 @@ from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.hf.split.survey import Survey
 from zero_ext.pipe import support
-from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.plan.schedules import Placement, placement_for
 
 
 def split_arguments(
@@ -43,6 +43,7 @@ def split_arguments(
         with _failing_together(), _explained(model):
             anatomy = Anatomy(model)
             survey = Survey(model, device, dtype)
+        _check_depth(len(anatomy.layers), settings)
         schedule, placement, partition = choose_layout(
             model, anatomy.layers, settings, config, arguments.get("optimizer")
         )
@@ -88,6 +89,15 @@ def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -
         raise ConfigError("zero_ext.pipeline.stages places the ranks itself, and takes no mpu or mesh_param.")
     if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()):
         raise ConfigError("This model has already been split, and lacks the other ranks' weights. Build it again.")
+
+
+def _check_depth(layers: int, settings: PipelineSettings) -> None:
+    stages = placement_for(settings.schedule or "1f1b", settings.stages or 1).stages
+    if settings.partition is None and stages > layers:
+        raise ConfigError(
+            f"The pipeline has {stages} stages on its {settings.stages} ranks, and the model has only {layers} layers. "
+            "Lower zero_ext.pipeline.stages, or choose a schedule with one stage on each rank."
+        )
 
 
 def _parse(config: Mapping[str, Any], replicas: int) -> Any:
