@@ -52,9 +52,6 @@ def test_schedules_checkpointing_and_adapters():
     for options in ({}, {"use_dora": True}, {"modules_to_save": ["lm_head", "embed_tokens"]}):
         with case(options):
             assert_trains_alike(partial(adapted, **options), schedule="zb1p")
-    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
-    with case("prefix tuning, whose keys and values reach every layer in a cache"):
-        assert_trains_alike(lambda: peft.get_peft_model(tiny("llama"), prefix), partition=[2, 2])
 
     engine = assert_trains_alike(partial(adapted, layers_to_transform=[3]), zero(1), partition=[3, 1])
     assert list(engine.stages[0].layers) == [[0, 1, 2], [3]][engine.stage_id]

@@ -91,11 +91,11 @@ def _refuse_use(arguments: list[Any], operation: str, in_pass: bool) -> None:
         )
 
 
-class AbsentParameter(_Absent, torch.nn.Parameter):  # type: ignore[misc]
+class AbsentParameter(_Absent, torch.nn.Parameter):
     """A parameter of another stage, on the meta device."""
 
 
-class AbsentBuffer(_Absent, torch.Tensor):  # type: ignore[misc]
+class AbsentBuffer(_Absent, torch.Tensor):
     """A buffer of another stage, on the meta device."""
 
 
