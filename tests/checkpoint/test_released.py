@@ -7,13 +7,15 @@ import pytest
 
 from tests.checkpoint.released import job
 from tests.harness import on_ranks
+from tests.pipe.trial import skipped_where_lacking
 
 FOLDER = Path(job.__file__).parent
 LOSSES = json.loads((FOLDER / "losses.json").read_text())
 
 
 def resumes(name, **options):
-    engine = job.build(seed=1, **options)
+    with skipped_where_lacking():
+        engine = job.build(seed=1, **options)
     assert engine.load_checkpoint(str(FOLDER), name)[1]["epoch"] == 3
     assert job.train(engine, 3) == pytest.approx(LOSSES[name], rel=3e-3 if "fp16" in name else 1e-5), (name, options)
 

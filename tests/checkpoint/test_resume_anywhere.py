@@ -108,6 +108,7 @@ def wrapped(seed):
     return layers
 
 
+@pytest.mark.skipif(not deepspeed.__version__.startswith("0.20."), reason="needs DeepSpeed's parameter_alignment")
 @on_ranks(2)
 def test_state_dict_hooks_and_other_flat_layouts():
     unsplit, aligned = Unsplit(), {"parameter_alignment": True}

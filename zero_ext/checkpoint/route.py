@@ -54,8 +54,10 @@ class Route:
         home = self._checkpoint.home
         if not self.live or self._options.load_module_only or home.header.get("param_shapes"):
             return
-        if home.optimizer and home.optimizer.groups is None and self._view.can_be_unnamed_source(self._checkpoint):
-            home.optimizer.adopt_names(self.live.groups, compare_sizes=self._view.is_pipeline)
+        saved = home.optimizer
+        is_unnamed = saved and saved.groups is None and saved.storage is not Storage.PARTITIONED
+        if saved and is_unnamed and self._view.can_be_unnamed_source(self._checkpoint):
+            saved.adopt_names(self.live.groups, compare_sizes=self._view.is_pipeline)
 
     def suits_deepspeed(self) -> bool:
         engine, live = self._engine, self.live
@@ -74,11 +76,12 @@ class Route:
         engine, live, home = self._engine, self.live, self._checkpoint.home
         if not (live and (saved := home.optimizer)) or self._checkpoint.stage_count != engine.mp_world_size:
             return False
-        if engine.zero_optimization() != bool(home.header.get("param_shapes")):
+        if engine.zero_optimization() != bool(home.header.get("param_shapes") or "zero_stage" in saved.sample):
             return False
         if engine.zero_optimization() and saved.replicas != engine.seq_dp_world_size:
             return False
-        if saved.groups is None and not saved.param_groups:  # an optimizer that saves in a form of its own
+        # Neither an optimizer that saves in a form of its own nor an unnamed partition can be compared further.
+        if saved.groups is None and (not saved.param_groups or saved.storage is live.storage is Storage.PARTITIONED):
             return self._view.can_be_unnamed_source(self._checkpoint)
         if any(map(any, [*saved.paddings, *live.paddings])) and saved.paddings != live.paddings:
             return False

@@ -10,11 +10,11 @@ _NESTED = "_schedulers"  # in SequentialLR and ChainedScheduler
 
 
 class Source(NamedTuple):
-    """The scheduler state of a saved stage, and which of that stage's ``count`` groups is wanted."""
+    """The scheduler state of a saved stage, and which of that stage's ``groups`` is wanted."""
 
     state: dict[str, Any]
     group: int
-    count: int
+    groups: int
 
 
 def rearranged(own: dict[str, Any], saved: dict[str, Any], sources: Sequence[Source | None]) -> dict[str, Any]:
@@ -39,7 +39,7 @@ def rearranged(own: dict[str, Any], saved: dict[str, Any], sources: Sequence[Sou
 def _is_by_group(key: str, own: Any, sources: Sequence[Source | None]) -> bool:
     if key in _BY_GROUP:
         return True
-    lists = [(source.state.get(key), source.count) for source in sources if source]
+    lists = [(source.state.get(key), source.groups) for source in sources if source]
     if not isinstance(own, list) or len(own) != len(sources):
         return False
     # One that is as it was, such as a list of milestones, is right whatever it means.

@@ -61,7 +61,7 @@ class WeightsLoad:
                 self._note_missing(name)
             return
         if torch.is_tensor(target) and (is_sharded(target) or not loads_itself):
-            shape = tuple(target.ds_shape if is_sharded(target) else target.shape)
+            shape = tuple(getattr(target, "ds_shape", target.shape))
             if tuple(source.shape) != shape:
                 raise CheckpointError(f"{name} has the shape {tuple(source.shape)} there and {shape} in this model.")
         if isinstance(source, SavedTensor):  # opens the files, so that a damaged one is found now

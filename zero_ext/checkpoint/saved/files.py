@@ -103,7 +103,7 @@ class Files:
             _LIBC.madvise(start, length, mmap.MADV_DONTNEED)
 
     def _map(self, path: str) -> Any:
-        def keep(storage: torch.UntypedStorage, _: str) -> torch.UntypedStorage:
+        def keep(storage: Any, _: str) -> Any:
             if mappable:
                 self._mapped[storage.data_ptr()] = storage
             return storage

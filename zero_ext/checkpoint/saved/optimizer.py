@@ -36,7 +36,7 @@ class Storage(enum.Enum):
 class SavedMaster(NamedTuple):
     """``sizes`` are those that a tensor of ``state`` has if it holds a value for each element, with padding or not."""
 
-    weights: torch.Tensor | None
+    weights: Any  # None where the parameter is its own master
     state: dict[str, Any]
     sizes: tuple[int, ...]
 
@@ -94,12 +94,15 @@ class SavedOptimizer:
         shards = (f"zero_pp_rank_{number}_{suffix}" for number in range(header.get("dp_world_size", 1)))
         parts = [(files.newest(name, f"bf16_{name}"), "optimizer_state_dict") for name in shards]
         present = [number for number, (name, _) in enumerate(parts) if name in files]
+        experts = [f"expp_rank_{n}_{suffix}" for n in range(len(files.matching(rf"expp_rank_\d+_{suffix}")))]
+        if experts and not header.get("param_shapes"):
+            # DeepSpeed 0.18 lists no shapes for an MoE model, and under ZeRO leaves these files without state.
+            own = files.open(experts[0])["optimizer"] or {Storage.PARTITIONED.value: None}
         if header.get("param_shapes") or Storage.PARTITIONED.value in (own or ()):
             sample = replica if replica in present else min(present, default=None)
             return None if sample is None else cls(files, header, parts, sample, layer_names)
-        if experts := len(files.matching(rf"expp_rank_\d+_{suffix}")):
-            parts = [(f"expp_rank_{number}_{suffix}", "optimizer") for number in range(experts)]
-            return cls(files, header, parts, 0, layer_names)
+        if experts:
+            return cls(files, header, [(name, "optimizer") for name in experts], 0, layer_names)
         return cls(files, header, [("", "optimizer")], 0, layer_names) if own else None
 
     def _part(self, number: int) -> dict[str, Any]:
@@ -131,9 +134,11 @@ class SavedOptimizer:
             return [[(name, math.prod(shape)) for name, shape in group.items()] for group in shapes]
         if index := records.checked(self._header.get(records.PARAMETER_INDEX), records.PARAMETER_INDEX):
             return [[(name, size) for name, size in group] for group in index["groups"]]
-        if self.storage is not Storage.PARTITIONED:
+        config = self._header.get("ds_config")
+        shuffled = isinstance(config, dict) and config.get("zero_optimization", {}).get("round_robin_gradients")
+        if self.storage is not Storage.PARTITIONED or (shuffled and "zero_stage" in self.sample):
             return None
-        # Stock's bf16 optimizer without ZeRO has the names only in each replica's list of what it holds.
+        # The names are then only in each replica's list of what it holds, as for stock's bf16 optimizer without ZeRO.
         sizes: list[Counter[str]] = [Counter() for _ in self.param_groups]
         for part in map(self._part, range(self.replicas)):
             for group, mapping in zip(sizes, part["param_slice_mappings"], strict=True):

@@ -19,6 +19,7 @@ from zero_ext.pipe.checkpoint.views import LayersView, host_copy, view_of, witho
 
 
 class CheckpointMethods(PipelineEngine):
+    _curr_ckpt_path: Any
     _saving_whole_model = False
 
     @functools.wraps(PipelineEngine.save_checkpoint)
