@@ -13,22 +13,23 @@ class ByteMeter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sizes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._counted: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = weakref.WeakKeyDictionary()
         self.peak = 0
 
     @property
     def live(self) -> int:
-        return sum(self._sizes.values())
+        # By its present size, since FSDP frees a storage by resizing it.
+        return sum(storage.nbytes() for storage, counted in self._counted.items() if counted)
 
     def ignore(self, tensors: Any) -> None:
         for storage in _storages(tensors):
-            self._sizes[storage] = 0
+            self._counted[storage] = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         given = _storages((args, kwargs))
-        if made := [storage for storage in _storages(result) if storage not in given and storage not in self._sizes]:
-            self._sizes.update({storage: storage.nbytes() for storage in made})
+        if made := [storage for storage in _storages(result) if storage not in given and storage not in self._counted]:
+            self._counted.update(dict.fromkeys(made, True))
             self.peak = max(self.peak, self.live)
         return result
 
