@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
+from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
@@ -53,6 +53,7 @@ def make_trainer(args: argparse.Namespace, **options: Any) -> SFTTrainer:
     }
     on_gpu = torch.cuda.is_available()
     if not on_gpu:  # Accelerate would pick no backend, and every rank would believe that it is alone
+        AcceleratorState._reset_state()  # for the second Trainer; with a GPU, SFTConfig does this
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         PartialState(backend="gloo")
     settings = SFTConfig(
