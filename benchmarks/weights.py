@@ -42,10 +42,11 @@ def run(quick: bool) -> Iterator[Row]:
         yield _saving("save from ZeRO-3", "zero_ext", lambda: hf.save_pretrained(engine, target, FILE_BYTES))
         engine.destroy()
 
-        engine = _pipeline(hf.from_pretrained, source, torch.float32)  # also does the imports that splitting needs
+        engine = _pipeline(hf.from_pretrained, source, torch.float32)
         yield _saving("save from a pipeline", "zero_ext", lambda: hf.save_pretrained(engine, target, FILE_BYTES))
         engine.destroy()
         for dtype in (torch.float32, torch.bfloat16):
+            _pipeline(hf.from_pretrained, source, dtype).destroy()  # a process's first engine imports and loads code
             for name, load in loaders.items():
                 yield _loading(name, load, source, dtype)
 

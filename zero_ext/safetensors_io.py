@@ -12,6 +12,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from io import BufferedReader
 from pathlib import Path
 from types import TracebackType
 from typing import Any, BinaryIO
@@ -40,7 +41,7 @@ _DTYPE_NAMES = {
 }
 _HEADER_ROOM = 256 * 2**10  # enough for about 2,000 tensors
 _ALIGNMENT = 8
-_HOST_COPY_BYTES = 4 * 2**20
+_HOST_COPY_BYTES = 2 * 2**20
 
 
 def size_argument(name: str, value: int | str) -> int:
@@ -61,7 +62,10 @@ class StoredTensor:
     def read(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
         """No more than a few megabytes are held beside the result."""
         tensor = torch.empty(self.shape, dtype=dtype, device=device)
-        if not tensor.is_meta:
+        if tensor.is_cpu and dtype == self.dtype:
+            with self._opened() as file:
+                self._read_into(file, tensor)
+        elif not tensor.is_meta:
             done = 0
             for piece in self._pieces():
                 tensor.view(-1)[done : done + len(piece)] = piece
@@ -76,13 +80,19 @@ class StoredTensor:
         """Each is valid until the next is asked for."""
         numel, step = math.prod(self.shape), _HOST_COPY_BYTES // self.dtype.itemsize
         buffer = torch.empty(min(numel, step), dtype=self.dtype, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.start)
+        with self._opened() as file:
             for done in range(0, numel, step):
-                piece = buffer[: numel - done]
-                if file.readinto(_bytes_of(piece)) != piece.nbytes:
-                    raise ZeroExtError(f"{self.path} ends before its last tensor does. Download or copy it again.")
-                yield piece
+                yield self._read_into(file, buffer[: numel - done])
+
+    def _opened(self) -> BufferedReader:
+        file = self.path.open("rb")
+        file.seek(self.start)
+        return file
+
+    def _read_into(self, file: BufferedReader, piece: torch.Tensor) -> torch.Tensor:
+        if piece.nbytes and file.readinto(_bytes_of(piece)) != piece.nbytes:
+            raise ZeroExtError(f"{self.path} ends before its last tensor does. Download or copy it again.")
+        return piece
 
 
 def stored_tensors(path: str | os.PathLike) -> dict[str, StoredTensor]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import importlib.util
 import os
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from transformers.integrations import deepspeed as hf_deepspeed
 from zero_ext import patching
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.hf import stored
+from zero_ext.memory import allocators
 from zero_ext.safetensors_io import StoredTensor, stored_tensors
 
 _USE_STOCK = "Load the model with Transformers' own from_pretrained; initialize takes a loaded model too."
@@ -72,6 +74,11 @@ def materialize(model: nn.Module, names: Iterable[str], device: torch.device | s
                 f"{name} is on the meta device, and no file holds it. If it was added to a model from "
                 f"zero_ext.hf.from_pretrained, create it on the CPU. Otherwise: {_USE_STOCK}"
             )
+    # What examining the model has freed would otherwise stay resident beneath the weights.
+    gc.collect()
+    for allocator in allocators.present():
+        if isinstance(allocator, allocators.HostHeap):
+            allocator.clear()
     stored.fill({param: unread[param] for param in wanted if param.is_meta}, device)
     for param in wanted:
         param.data = param.data.to(device)
