@@ -78,7 +78,7 @@ def _prefixes(name: str) -> Iterator[str]:
     return (name[:index] for index, letter in enumerate(name) if letter == ".")
 
 
-def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, Any]]:
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import AuxiliaryTrainingWrapper
 

@@ -34,7 +34,7 @@ class Source:
     name: str
     converter: Any
     outline: Outline
-    parts: list[tuple[str, str, StoredTensor]] = field(default_factory=list)  # the key, its pattern, the tensor
+    parts: list[tuple[str, Any, StoredTensor]] = field(default_factory=list)  # the key, its pattern, the tensor
 
     def read(self, dtype: torch.dtype, device: torch.device | str) -> dict[str, torch.Tensor]:
         if self.converter is None:
@@ -59,7 +59,7 @@ def find_sources(model: Any, stored: dict[str, StoredTensor], transforms: Sequen
     """The source of each of the model's weights that is stored, by Transformers' conversion mapping."""
     renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-    by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+    by_pattern: dict[str | None, Any] = {pattern: each for each in converters for pattern in each.source_patterns}
     outline = Outline(model)
     wanted, prefix = outline.tensors, model.base_model_prefix
     sources: dict[str, Source] = {}

@@ -83,8 +83,9 @@ def _save_streamed(network: torch.nn.Module, folder: Path) -> None:
     """What ``zero_ext.hf.save_pretrained`` does for a Transformers model."""
     with ShardedWriter(folder) if dist.get_rank() == 0 else nullcontext() as writer:
         for batch in iter_gathered(network, max_bytes="512KiB"):
-            for name, parameter in batch if writer else ():
-                writer.add(name, parameter)
+            for name, parameter in batch:
+                if writer:
+                    writer.add(name, parameter)
     dist.barrier()
 
 

@@ -24,6 +24,10 @@ from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE
 class Trainer(transformers.Trainer):
     """``transformers.Trainer`` with the same arguments, global batch, data order, steps and losses."""
 
+    args: Any
+    model: Any
+    optimizer: Any
+
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         self._starter = EngineStarter(self)
@@ -100,7 +104,7 @@ class Trainer(transformers.Trainer):
         source = self.model if self.deepspeed is None else self.deepspeed
         if not self.is_deepspeed_enabled or weights.unsupported(source):
             return super().save_model(output_dir, _internal_call)
-        folder = output_dir or self.args.output_dir
+        folder: str = output_dir or self.args.output_dir
         # The parent writes the tokenizer and the arguments. The weights come last, as they mark the folder complete.
         with patching.overridden(self.model, save_pretrained=self._save_model_card):
             self._save(folder, state_dict={})
@@ -123,7 +127,7 @@ class Trainer(transformers.Trainer):
         """The ``compute_loss`` whose result ``_micro_batch_loss`` gives."""
         return transformers.Trainer.compute_loss
 
-    def _micro_batch_loss(self, model: Any, batch: dict[str, Any], num_items: Any) -> tuple[torch.Tensor, Any]:
+    def _micro_batch_loss(self, model: Any, batch: dict[str, Any], num_items: Any) -> Any:
         """The loss and the outputs. Only the last stage gets past the model's call, so no collective may follow it."""
         with patching.overridden(self, label_smoother=ChunkedLabelSmoother.replacing(self.label_smoother)):
             return transformers.Trainer.compute_loss(self, model, batch, True, num_items)

@@ -19,7 +19,7 @@ from zero_ext.hf.trainer.losses import IGNORED, ChunkedLabelSmoother, mean_over,
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """``trl.SFTTrainer`` with the same arguments, global batch, data order, steps and losses."""
 
-    @functools.wraps(trl.SFTTrainer.__init__)
+    @functools.wraps(trl.SFTTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._uncounted_tokens: Any = 0
