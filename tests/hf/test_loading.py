@@ -123,5 +123,5 @@ def test_bad_input_is_named(tmp_path, monkeypatch):
         hf.from_pretrained(folder)
 
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=r"needs transformers.*zero_ext\[hf\]"):
+    with pytest.raises(ImportError, match=r"needs transformers.*\.\[hf\]"):
         hf.from_pretrained(folder)

@@ -108,7 +108,7 @@ class Watchdog:
 
     def _warn(self, wait: Wait, waited: float) -> None:
         file, line = user_line(wait.thread)
-        missing, waiting = [rank for rank in wait.ranks if rank != self._rank], {}
+        missing, waiting = [rank for rank in wait.ranks if rank != self._rank], dict[int, Any]()
         with contextlib.suppress(RuntimeError):
             missing, waiting = self._trace(missing)
         if missing == wait.blamed or wait not in self.waits or not (missing or waiting):

@@ -58,8 +58,8 @@ def _digest(members: tuple[GatheredParam, ...], earlier: _Digest | None = None) 
         return _Digest(torch.cat(_folded(flat)), sample.view(torch.uint8), flat.dtype)
     if earlier is not None and checksum(flat) == earlier.checksum:
         return earlier
-    memory = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
-    values = np.frombuffer(memory, f"u{flat.itemsize}" if flat.itemsize <= _WORD else np.complex128)
+    memory: Any = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
+    values = np.frombuffer(memory, f"u{flat.itemsize}" if flat.itemsize <= _WORD else "c16")
     return _Digest(checksum(flat), values[::stride].tobytes(), flat.dtype)
 
 

@@ -31,7 +31,7 @@ def require(feature: str, *packages: str) -> None:
         extras = "hf,trl" if "trl" in missing else "hf"
         raise MissingPackageError(
             f"{feature} needs {' and '.join(missing)}, which this environment lacks. "
-            f"Run: pip install 'zero_ext[{extras}]'"
+            f"In your clone of zero_ext, run: pip install '.[{extras}]'"
         )
 
 

@@ -217,7 +217,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         summary = None
         if own is not None:
             means = self._mean_over_replicas(own)
-            factor = 1.0 if means.count is None else 1 / (scale * (means.count.item() or 1))
+            factor = 1.0 if means.targets is None else 1 / (scale * (means.targets.item() or 1))
             summary = own.loss() if self.is_data_parallel else None, means.loss(), means.additional, factor
         own_loss, loss, additional, factor = self._wiring.share(summary)
         self.agg_train_loss = loss.to(self.device)

@@ -90,7 +90,9 @@ class ForwardPass(overrides.TorchFunctionMode):
 
     def _intercepting(self) -> ExitStack:
         stack = ExitStack()
-        wrappers = [(block, functools.partial(self._block, name)) for name, block in self._anatomy.blocks.items()]
+        wrappers: list[Any] = [
+            (block, functools.partial(self._block, name)) for name, block in self._anatomy.blocks.items()
+        ]
         for module, wrapper in [*wrappers, (self._anatomy.decoder, self._decoder), (self._anatomy.model, self._model)]:
             # Module.__call__ looks here first, so the module's hooks count as part of the call.
             call = module._compiled_call_impl or module._call_impl

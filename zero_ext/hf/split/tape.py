@@ -88,7 +88,8 @@ class Tape:
         return result
 
     def replay(self, name: str, key: Hashable, arguments: Arguments) -> Any:
-        expected, digest, code, changes, written = ["its last layer", *[None] * 4] if self.at_end else self._next()
+        event: list[Any] = ["its last layer", *[None] * 4] if self.at_end else self._next()
+        expected, digest, code, changes, written = event
         if (expected, digest) != (name, self._digest(arguments)):
             difference = f"{name} with other arguments" if expected == name else expected
             raise SplitError(

@@ -87,7 +87,7 @@ def refill(container: Any, contents: Contents) -> None:
     if isinstance(container, dict):
         store = OrderedDict.__setitem__ if isinstance(container, OrderedDict) else dict.__setitem__
         for key, value in zip(contents[::2], contents[1::2], strict=True):
-            store(container, key, value)  # type: ignore[arg-type]
+            store(container, key, value)
     else:
         (container.extend if isinstance(container, list) else container.update)(contents)
 

@@ -75,7 +75,8 @@ class MemoryBudget:
 
     def _agreed_sizes(self, engine: Any, feed: Feed, count: int) -> list[Size]:
         """Each micro-batch's largest size on any replica, as far as they can be fetched ahead."""
-        sizes, room, failed = [], min(self._budgets) * _LOOKAHEAD, False
+        sizes: list[Size] = []
+        room, failed = min(self._budgets) * _LOOKAHEAD, False
         while engine.stages[0].index == 0 and len(sizes) < count and room > 0 and not failed:
             if not (failed := (batch := feed.peek(len(sizes))) is None):
                 sizes.append(_size(batch[0]))
@@ -83,15 +84,16 @@ class MemoryBudget:
         seen = len(sizes) if engine.stages[0].index == 0 else count
         state = _what_costs_depend_on(engine.module)
         figures = [figure for size in [*sizes, *[_UNSEEN] * (count - len(sizes))] for figure in size]
-        changed, failed, unseen, *figures = self._world.max(state != self._measured_for, failed, count - seen, *figures)
+        votes = state != self._measured_for, failed, count - seen, *figures
+        changed, any_failed, unseen, *figures = self._world.max(*votes)
         if changed:
             self._forget()
             self._measured_for, self._may_differ = state, not engine.has_moe_layers
-        if failed and not self._largest:
+        if any_failed and not self._largest:
             raise _FetchFailed
         width = len(_UNSEEN)
         sizes = [
-            Size(*figures[index * width : (index + 1) * width]) for index in range(0 if failed else count - unseen)
+            Size(*figures[index * width : (index + 1) * width]) for index in range(0 if any_failed else count - unseen)
         ]
         return sizes + [_UNSEEN] * (count - len(sizes))
 

@@ -75,7 +75,7 @@ class _Interception(TorchFunctionMode):
     def _operands(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operands | None:
         if func is _LINEAR:
             given = dict(zip(("input", "weight", "bias"), args, strict=False), **kwargs)
-            tensors = [given["input"], given["weight"], given.get("bias")]
+            tensors: list[Any] = [given["input"], given["weight"], given.get("bias")]
         elif func in _PRODUCTS and len(args) == 2 and not kwargs and getattr(args[1], "ndim", 0) == 2:
             tensors = [args[0], args[1].t(), None]
         else:

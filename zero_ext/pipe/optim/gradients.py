@@ -33,10 +33,13 @@ def tied_across_ranks(engine: Any) -> list[tuple[Any, Any]]:
 class WholeGradients:
     """One step under ZeRO-0 or ZeRO-1: gradients add up on each rank, and are reduced once at the end."""
 
-    is_broken = False
-
     def __init__(self, engine: Any) -> None:
         self._engine = engine
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether one of a pass's collectives raised, after which the replicas are out of step."""
+        return False
 
     def whole_step(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -16,7 +16,7 @@ def size_text(size: float) -> str:
 
 def plan_table(plan: Plan, job: Job, partition: Sequence[int]) -> str:
     bounds = (0, *itertools.accumulate(partition))
-    rows = [("rank", "layers", "recomputed", "resident", "peak", "budget")]
+    rows: list[tuple[str, ...]] = [("rank", "layers", "recomputed", "resident", "peak", "budget")]
     for rank, own in enumerate(plan.ranks):
         layers = " + ".join(_span(bounds[stage], bounds[stage + 1]) for stage in plan.placement.stages_of(rank))
         recomputed = " + ".join(str(len(choice.recomputed)) for choice in own.choices)

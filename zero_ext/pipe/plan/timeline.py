@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zero_ext.pipe.plan.costs import Choice, Memory
 from zero_ext.pipe.plan.lowering import Message, PlanError, made_by, needed_by
@@ -39,7 +39,8 @@ def _one_fuller(moment: Moment) -> Iterator[Moment]:
     for field in ("held", "deferred"):
         counts = getattr(moment, field)
         for index, count in enumerate(counts):
-            yield moment._replace(**{field: (*counts[:index], count + 1, *counts[index + 1 :])})
+            change: dict[str, Any] = {field: (*counts[:index], count + 1, *counts[index + 1 :])}
+            yield moment._replace(**change)
 
 
 def peak_in_passes(

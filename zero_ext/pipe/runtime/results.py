@@ -17,14 +17,14 @@ _OWNER = "The loss stage"
 
 
 class Means(NamedTuple):
-    """Means over micro-batches. With a ``LossSum``, ``value`` is that of the totals, and ``count`` of the counts."""
+    """Means over micro-batches. With a ``LossSum``, ``value`` is that of the totals, ``targets`` of the counts."""
 
     value: Any
     additional: dict[str, torch.Tensor] | None
-    count: torch.Tensor | None
+    targets: torch.Tensor | None
 
     def loss(self) -> Any:
-        return self.value if self.count is None else _ratio(self.value, self.count)
+        return self.value if self.targets is None else _ratio(self.value, self.targets)
 
     def layout_digest(self) -> int:
         """Equal on replicas whose results can be averaged. Raises for a result that cannot be sent."""
@@ -49,6 +49,7 @@ class LossAccumulator:
         self.num_micro_batches, self.computes_loss = num_micro_batches, computes_loss
         self.keeps_logits, self._joins_logits = bool(keep_logits), keep_logits != "list"
         self._additional_losses, self._typical_count, self._average = additional_losses, typical_count, average
+        self._count: torch.Tensor | None = None
         self.scale = 1.0  # of the backward passes
         self.discard()
 
@@ -100,7 +101,7 @@ class LossAccumulator:
         self._values: list[Any] = []
         self._additional: dict[str, torch.Tensor] = {}
         self._logits: list[Any] = []
-        self._count: torch.Tensor | None = None
+        self._count = None
 
     def _mean(self, total: Any) -> Any:
         return total if total is None else total.div_(self.num_micro_batches)
