@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from zero_ext import comm
 from zero_ext.gather import arguments, buckets
-from zero_ext.gather.gathered_params import GatheredParam, find, load
+from zero_ext.gather.gathered_params import GatheredParam, load
 from zero_ext.gather.reports import GatherError
 from zero_ext.gather.votes import READ_ONLY, Move, Note, OwedVote, ShardGroup
 from zero_ext.zero3 import params as zero3
@@ -61,8 +61,7 @@ class ShardGroups:
         """Whether the other ranks enter too."""
         together, problem = True, note.problem
         for group, params in self.listed:
-            # A block that only some ranks entered may have gathered a few of them already.
-            digest = hash((identity(params), series, *[find(param) is None for param in params]))
+            digest = hash((identity(params), series))
             try:
                 together = group.enter(
                     note._replace(listed=len(params), digest=digest, modifier=self.modifier, problem=problem)

@@ -151,8 +151,10 @@ class Transaction:
         if must_ask:
             may_go_alone = len(outer_writers) == len(self._params) and groups.led_by_this_rank()
             move = Move.ENTER_ALONE_IF_NEED_BE if may_go_alone else Move.ENTER
+            # A block that only some ranks entered may have gathered a few of the parameters already.
+            series = hash((self._series or 0, sum(open_blocks.blocks_with(member)[0].is_local for member in shared)))
             try:
-                self._together = groups.enter(Note(move, will_vote=self._will_vote, problem=problem), self._series or 0)
+                self._together = groups.enter(Note(move, will_vote=self._will_vote, problem=problem), series)
             except BaseException:
                 rooms.clear()  # the traceback keeps this frame
                 raise

@@ -22,20 +22,30 @@ _SAMPLE_SIZE = 2048
 
 def checksum(flat: torch.Tensor) -> int:
     """Depends on a contiguous tensor's bits and on their order."""
-    parts = [flat] if flat.is_cpu and flat.nbytes < _FOLD_FROM_BYTES else [part.cpu() for part in _folded(flat)]
-    return zlib.crc32(b"".join([ctypes.string_at(part.data_ptr(), part.nbytes) for part in parts]))
+    if not flat.is_cpu:
+        return checksum(torch.cat(_folded(flat)).cpu())
+    raw = _bytes_of(flat)
+    if len(raw) < _FOLD_FROM_BYTES:
+        return zlib.crc32(raw.data)
+    split = len(raw) - len(raw) % (_HOST_LANES * _WORD)
+    sums = np.add.reduce(raw[:split].view(np.uint64).reshape(-1, _HOST_LANES))
+    return zlib.crc32(raw[split:].data, zlib.crc32(sums.data))
+
+
+def _bytes_of(flat: torch.Tensor) -> np.ndarray:
+    """Valid while ``flat`` lives. Unlike ``Tensor.numpy``, it takes any dtype and leaves the storage resizable."""
+    return np.frombuffer(memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())), np.uint8)
 
 
 def _folded(flat: torch.Tensor) -> list[torch.Tensor]:
-    """As bytes: the sums of the words in each lane, and what is left over. One pass, at the speed of memory."""
+    """For a device. As bytes: the sums of the words in each lane, and what is left over."""
     raw = flat.view(torch.uint8)
     if raw.storage_offset() % _WORD:
         raw = raw.clone()
-    lanes = _HOST_LANES if flat.is_cpu else _DEVICE_LANES
-    split = raw.numel() - raw.numel() % (lanes * _WORD)
+    split = raw.numel() - raw.numel() % (_DEVICE_LANES * _WORD)
     if not split:
         return [raw]
-    return [raw[:split].view(torch.int64).view(-1, lanes).sum(0).view(torch.uint8), raw[split:]]
+    return [raw[:split].view(torch.int64).view(-1, _DEVICE_LANES).sum(0).view(torch.uint8), raw[split:]]
 
 
 class _Digest(NamedTuple):
@@ -58,8 +68,7 @@ def _digest(members: tuple[GatheredParam, ...], earlier: _Digest | None = None) 
         return _Digest(torch.cat(_folded(flat)), sample.view(torch.uint8), flat.dtype)
     if earlier is not None and checksum(flat) == earlier.checksum:
         return earlier
-    memory: Any = (ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())
-    values = np.frombuffer(memory, f"u{flat.itemsize}" if flat.itemsize <= _WORD else "c16")
+    values = _bytes_of(flat).view(f"u{flat.itemsize}" if flat.itemsize <= _WORD else "c16")
     return _Digest(checksum(flat), values[::stride].tobytes(), flat.dtype)
 
 
