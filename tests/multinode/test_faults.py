@@ -90,4 +90,5 @@ def test_a_node_that_is_cut_off_ends_both(two_nodes, tmp_path):
     run.follow(lambda _: two_nodes.nodes[1].cut_off())
     for rank in (0, 1):
         run.assert_failed(rank)
-        assert f"{TIMEOUT}000ms" in run.log("pipeline:none", rank)
+        log = run.log("pipeline:none", rank)  # it was waiting either on gloo or on the side channel
+        assert f"{TIMEOUT}000ms" in log or f"timed out after {TIMEOUT} s" in log
