@@ -50,7 +50,7 @@ def test_speed_and_memory(tmp_path):
     losses = named(timed, "losses", "large layers")
     assert {"stock 1f1b", "torch zbv", "zero_ext 1f1b", "zero_ext v_half, overlap", "limit"} <= set(losses)
     assert all(row["ms_quartiles"][0] <= row["ms"] <= row["ms_quartiles"][1] for row in timed["rows"])
-    assert [target["at_most"] for target in timed["targets"]] == [1, 1, 1.08, 1]
+    assert [target["at_most"] for target in timed["targets"]] == [1, 0.8, 1.08, 1]
     peaks, held = (named(counted, field, "large activations") for field in ("peak_bytes", "held_bytes"))
     assert peaks["zero_ext 1f1b"] < min(peaks["stock 1f1b"], peaks["torch 1f1b"])
     assert held["zero_ext 1f1b"] < 10_000 < held["stock 1f1b"]
@@ -65,9 +65,9 @@ def test_a_wrong_update_stops_the_comparison_before_any_timing():
         rate = workload.learning_rate / (1 if contender.engine == "stock" else 2)
         return contenders.build(contender, workload._replace(learning_rate=rate), *rest, **options)
 
-    compare.build, compare.take_turns = build, None
+    compare.take_turns = None
     with pytest.raises(BenchmarkError, match="losses disagree: zero_ext 1f1b"):
-        compare.speed(workloads.equal_layers("", *speed.TINY), [contenders.BASELINE, speed.PLAIN], 4, 2, True)
+        compare.speed(workloads.equal_layers("", *speed.TINY), [contenders.BASELINE, speed.PLAIN], 4, 2, True, build)
 
 
 @on_ranks(2)
@@ -93,7 +93,8 @@ def test_the_meter_counts_peak_and_held_bytes():
 
 def sharded_pipelines():
     zero.QUICK_SIZE = zero.SIZE_ON_GPU = (64, 2)
-    zero.FIELD = (("zero_ext", 0), ("zero_ext", 3), ("stock", 1))
+    wanted = ("zero_ext ZeRO-0", "zero_ext ZeRO-3", "zero_ext ZeRO-3, reduce step", "torch with FSDP2")
+    zero.FIELD = {name: zero.FIELD[name] for name in wanted}
     with skipped_where_lacking():
         return as_result("zero", zero.run(quick=True, rounds=2, micro_batches=2))
 

@@ -50,7 +50,7 @@ def test_stages_are_balanced_by_what_their_layers_cost():
     assert partition(large_head)[0] > partition(large_head, targets=0.2)[0] >= 6
     frozen.model.embed_tokens.requires_grad_(False)
     frozen.model.layers[:6].requires_grad_(False)
-    assert partition(frozen)[0] in (8, 9)  # six frozen layers cost what two others do
+    assert partition(frozen) == (8, 4)  # six frozen layers cost what two others do
     assert partition(large_head, partition=[1, 11]) == (1, 11)
     for wrong, message in [([4, 4], "makes 8 layers"), ([4, 4, 4], "for 3 stages")]:
         with pytest.raises(zero_ext.ConfigError, match=message):

@@ -1,5 +1,6 @@
 """A Transformers model's costs, traced from the shapes of its weights. It reads no values, so meta weights do."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -48,10 +49,13 @@ def estimate(
     head = [] if output is None else list(output.parameters())
     embedded = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
     tied = [parameter for parameter in head if parameter in embedded]
-    elsewhere = {*head, *(parameter for layer in layers for parameter in layer.parameters())}.difference(tied)
+    in_layers = {parameter for layer in layers for parameter in layer.parameters()}
+    elsewhere = {*head, *in_layers}.difference(tied)
     front = [parameter for parameter in model.parameters() if parameter not in elsewhere]
 
-    parts, trains = [], any(parameter.requires_grad for parameter in front)
+    # The final norm is among these too, but it comes after the layers and gives them no backward pass.
+    before_layers = {*itertools.takewhile(lambda parameter: parameter not in in_layers, model.parameters()), *embedded}
+    parts, trains = [], any(parameter.requires_grad for parameter in front if parameter in before_layers)
     for layer in layers:
         trains = trains or any(parameter.requires_grad for parameter in layer.parameters())
         parts.append(tracer.layer(layer, trains))
