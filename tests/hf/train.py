@@ -4,12 +4,14 @@ import json
 import os
 import sys
 
+import deepspeed
 import transformers
 from accelerate import PartialState
 
 from tests.hf.pretrained import build, examples, padded
 from zero_ext.hf import Trainer
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # spares a long compile
 os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
 PartialState(backend="gloo")
 args = transformers.TrainingArguments(
