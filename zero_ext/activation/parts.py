@@ -23,7 +23,7 @@ from zero_ext.hf import entry as hf_entry
 from zero_ext.patching import Patches, names_for
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
-from zero_ext.pipe.optim import sharding
+from zero_ext.pipe.optim import zero_init
 from zero_ext.zero3.init_context import after_first_sharding, number_parameters_alike, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
@@ -66,7 +66,7 @@ def begin_sharding(context: Any, settings: Settings) -> None:
     if not settings.enabled:
         return
     if settings.pipeline.enabled and not _module_patches:
-        sharding.shard_stages_separately(_module_patches)
+        zero_init.shard_stages_separately(_module_patches)
     if context.enabled and (ranks := tuple(sharding_ranks(context))) not in _sharded_groups:
         _sharded_groups.add(ranks)
         after_first_sharding(context, functools.partial(StartupCheck(f"sharding{hash(ranks)}", settings).verify, ranks))

@@ -11,6 +11,7 @@ from collections import deque
 
 _LENGTH = struct.Struct("<Q")
 _USUAL_READ, _LARGEST_READ = 2**16, 2**22
+_AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
 class Sender:
@@ -31,7 +32,7 @@ class Sender:
                 self._backlog.append(memoryview(frame))
                 return
             try:
-                sent = self.connection.send(frame, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                sent = self.connection.send(frame, _AT_ONCE)
             except BlockingIOError:
                 sent = 0
             if sent < len(frame):

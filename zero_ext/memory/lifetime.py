@@ -73,7 +73,7 @@ def forget_unfinished_forwards(engine: Any) -> None:
 
 def forget_finished_graphs(engine: Any) -> None:
     """Call after an optimizer step. A stock pipeline keeps its last outputs, whose graphs lead back to the engine."""
-    if buffers := vars(engine).get("pipe_buffers"):
+    if (buffers := vars(engine).get("pipe_buffers")) and buffers["outputs"]:
         buffers["outputs"][:] = _detached(buffers["outputs"])
         if "loss" in vars(engine):
             engine.loss = _detached(engine.loss)

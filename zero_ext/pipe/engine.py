@@ -17,7 +17,7 @@ from zero_ext.config import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError
 from zero_ext.frozen import FrozenParameters
 from zero_ext.patching import overridden
-from zero_ext.pipe import customisations, reporting, stock, support
+from zero_ext.pipe import customisations, module_tree, reporting, stock, support
 from zero_ext.pipe.checkpoint.methods import CheckpointMethods
 from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
 from zero_ext.pipe.experts import survey_experts
@@ -40,6 +40,7 @@ from zero_ext.pipe.runtime.stage import Stage, stages_of
 from zero_ext.pipe.runtime.wiring import Wiring, connect
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
+Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, and those of all replicas
 
 
 class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
@@ -141,10 +142,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
                 num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
             )
             step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), losses, interrupt)
-            means, logits = self._run(self._wiring, step, sends=shared, averages=average)
-            result = means and (self._mean_over_replicas(means) if average else means).loss()
-            if shared:
-                result = self._wiring.share(result)
+            result, logits = self._run(self._wiring, step, _mean_loss, shares=shared)
         checkpointing.reset()
         reporting.after_evaluation(self, result if compute_loss else None)
         return (result, logits) if return_logits else result
@@ -155,10 +153,14 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         feed = self._feed(lambda: (inputs, labels) if paired else inputs, 1, None)
         wiring = dataclasses.replace(self._wiring, stages={stage.index: stage for stage in stages})
         with torch.enable_grad():
-            self._run(wiring, self._step(False, feed, LossAccumulator(1), DeferredInterrupt()), False, False)
+            step = self._step(False, feed, LossAccumulator(1, average=False), DeferredInterrupt())
+            self._run(wiring, step, lambda own, mean: None, shares=False)
 
     def clip_fp32_gradients(self) -> None:
         (customisations.clipping() or norm.clip_unwrapped)(self)
+
+    def zero_grad(self) -> None:
+        module_tree.clear_gradients(self.module)
 
     def destroy(self) -> None:
         """Also breaks the engine's references to itself, so that ``del`` frees it without the collector."""
@@ -177,7 +179,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self._customisations.check(self)
 
     def _train(self, data: Any, num_micro_batches: int, interrupt: DeferredInterrupt) -> None:
-        self.module.train()
+        module_tree.set_training(self.module)
         self.timers("train_batch").start()
         feed = self._feed(data, num_micro_batches, self.batch_fn)
         if self.budget is not None:
@@ -194,11 +196,10 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         )
         step = self._step(True, feed, losses, interrupt)
         with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
-            means, _ = self._run(self._wiring, step, sends=True, averages=True)
+            summary, _ = self._run(self._wiring, step, functools.partial(self._summary, losses), shares=True)
 
         self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
-        factor = self._publish_loss(means, losses.scale)
-        factor = step.gradients.finish(factor)
+        factor = step.gradients.finish(self._publish_loss(*summary))
         self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
         self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
         with norm.whole_model_norm(self, factor):
@@ -212,21 +213,16 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         if errors:
             self._consensus.raise_on_all(errors)
 
-    def _publish_loss(self, own: Means | None, scale: float) -> float:
-        """Give every rank the step's loss. Returns the factor that a ``LossSum``'s gradients still lack."""
-        summary = None
-        if own is not None:
-            means = self._mean_over_replicas(own)
-            factor = 1.0 if means.targets is None else 1 / (scale * (means.targets.item() or 1))
-            summary = own.loss() if self.is_data_parallel else None, means.loss(), means.additional, factor
-        own_loss, loss, additional, factor = self._wiring.share(summary)
+    def _summary(self, losses: LossAccumulator, own: Means, mean: Means) -> tuple[Any, ...]:
+        """The arguments of ``_publish_loss``. The last is the factor that a ``LossSum``'s gradients still lack."""
+        factor = 1.0 if mean.targets is None else 1 / (losses.scale * (mean.targets.item() or 1))
+        return own.loss() if self.is_data_parallel else None, mean.loss(), mean.additional, factor
+
+    def _publish_loss(self, own_loss: Any, loss: torch.Tensor, additional: Any, factor: float) -> float:
         self.agg_train_loss = loss.to(self.device)
         self.dp_group_loss = self.agg_train_loss.clone() if own_loss is None else own_loss.to(self.device)
         self.agg_additional_losses = OrderedDict(additional) if additional else None
         return factor
-
-    def _mean_over_replicas(self, means: Means) -> Means:
-        return results.mean_over(self.grid.get_data_parallel_group(), means, self.device)
 
     def _typical_count(self, count: float) -> float:
         """Of the largest first micro-batch on any replica. One without targets gives way to the batch size."""
@@ -259,30 +255,41 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         with overridden(self.module, forward=forward), autocast_if_enabled(self) if casts else nullcontext():
             return self.module(inputs)
 
-    def _run(self, wiring: Wiring, step: Step, sends: bool, averages: bool) -> tuple[Means | None, Any]:
-        """Run the micro-batches and agree on the outcome. The loss stage's rank gets the means and the logits."""
-        executor = Executor(wiring, step)
+    def _run(self, wiring: Wiring, step: Step, summarise: Summarise, shares: bool) -> tuple[Any, Any]:
+        """Run the micro-batches and agree on the outcome. Returns the summary, and the logits.
+
+        Both arise on the loss stage's rank. With ``shares``, the rest of its pipeline gets the summary too.
+        """
+        executor, has_loss = Executor(wiring, step), wiring.placement.stages - 1 in wiring.stages
         name = self.schedule_name if step.training else schedules.EVALUATION
         with saved_tensors.unpacked_once():
             executor.run(self._program(name, step.losses.num_micro_batches))
         self._loader.finish()
-        means, logits, digest = None, None, None
+        own, logits, digest = None, None, 0
         try:
             if not executor.dropped:
                 if step.training:
                     step.gradients.check()
-                if wiring.placement.stages - 1 in wiring.stages:
-                    means, logits = step.losses.close()
-                    digest = means.layout_digest() if sends else None
+                if has_loss:
+                    own, logits = step.losses.close()
+                    digest = own.layout_digest() if shares else 0
                 if step.interrupt.is_pending:
                     raise KeyboardInterrupt
         except (Exception, KeyboardInterrupt) as error:
             executor.fail(error)
-        self.clock.begin(Activity.WAIT, self.stages[0].index, None)
-        if not (errors := self._consensus.after_passes(executor.failure, digest if averages else None)):
-            return means, logits
 
-        del means, logits
+        # Before the vote, since the loss stage usually has the time while earlier stages finish their passes.
+        self.clock.begin(Activity.WAIT, self.stages[0].index, None)
+        mean = own
+        if has_loss and step.losses.averages and self.is_data_parallel:
+            mean = self._mean_over_replicas(executor, own, digest)
+        summary = summarise(own, mean) if own and mean and not executor.dropped else None
+        if shares:
+            summary = wiring.share(summary)
+        if not (errors := self._consensus.after_passes(executor.failure)):
+            return summary, logits
+
+        del own, mean, summary, logits
         executor.failure = None
         step.feed.skip_rest()
         if step.feed.ran_out and step.feed.data is self.data_iterator:
@@ -290,6 +297,16 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         if step.training:
             step.gradients.drop()
         self._consensus.raise_on_all(errors)
+
+    def _mean_over_replicas(self, executor: Executor, own: Means | None, digest: int) -> Means | None:
+        """None if the step has failed on a replica."""
+        dropped, highest, lowest = self._wiring.stage_peers.max(int(executor.dropped), digest, -digest)
+        if not dropped and highest + lowest:
+            self.clock.begin_loss()
+            executor.fail(ZeroExtError(results.UNLIKE_LOSSES))
+        if dropped or executor.dropped:
+            return None
+        return results.mean_over(self.grid.get_data_parallel_group(), own, self.device)
 
     @contextmanager
     def _one_step(self) -> Iterator[DeferredInterrupt]:
@@ -309,6 +326,10 @@ class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
         with overridden(self, is_last_stage=functools.partial(stock.PipelineEngine.is_last_stage, self)):
             self._active_phase = None
             super().__init__(*args, **kwargs)
+
+
+def _mean_loss(own: Means, mean: Means) -> Any:
+    return mean.loss()
 
 
 def _one_of(data_iter: Any, data: Any) -> Any:

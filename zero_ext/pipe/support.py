@@ -7,7 +7,7 @@ from zero_ext import compat
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.module import placement_of
-from zero_ext.pipe.optim import sharding
+from zero_ext.pipe.optim import zero_init
 from zero_ext.pipe.plan import schedules
 
 # Features that hook into stock's executor, or into the parts of the engine that ours leaves out.
@@ -102,7 +102,7 @@ def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: b
 
 def check_layers(module: Any) -> str | None:
     """A problem with this rank's own layers, which other ranks may not have."""
-    if sharding.sharded_beyond_stage(module):
+    if zero_init.sharded_beyond_stage(module):
         return (
             "A layer was built under zero.Init before the pipeline module, so it is sharded across stages. "
             "Give the module LayerSpec objects, and build the module itself under zero.Init."

@@ -55,9 +55,9 @@ class WholeGradients:
         )
         return backward_pass(engine) if needed else nullcontext()
 
-    def scaled(self, loss: torch.Tensor, num_micro_batches: int) -> torch.Tensor:
+    def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         engine, optimizer = self._engine, self._engine.optimizer
-        loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) / num_micro_batches
+        loss = loss.float() if loss.element_size() < 4 else loss  # scaled, it may not fit in 16 bits
         if isinstance(optimizer, ZeROOptimizer):
             return optimizer.scale_if_loss(loss)
         if engine.torch_autocast_z0_gradscaler:

@@ -14,11 +14,6 @@ from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.failure import Failure
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 
-_ABSTAIN = -(2**32)
-_UNLIKE_LOSSES = (
-    "The replicas' losses cannot be averaged, since they differ in shape, in the names of the additional "
-    "losses, or in being a LossSum. No optimizer step was taken."
-)
 _engine_numbers = itertools.count()
 
 
@@ -77,19 +72,15 @@ class Consensus:
             advice = "Every rank must make the same call, with the same arguments and batch size."
             self.raise_on_all([ZeroExtError(f"The ranks disagree on the next step: {difference}. {advice}")])
 
-    def after_passes(self, mine: Failure | None, loss_digest: int | None) -> list[BaseException]:
+    def after_passes(self, mine: Failure | None, stepped: bool = False) -> list[BaseException]:
         """The error for :meth:`raise_on_all`, if the step has failed anywhere."""
-        extremes = (_ABSTAIN, _ABSTAIN) if loss_digest is None else (loss_digest, -loss_digest)
-        urgency, highest, lowest = self._world.max(failure.urgency(mine), *extremes)
-        if urgency:
-            return [failure.error_for_this_rank(urgency, mine, self._world)]
-        return [ZeroExtError(_UNLIKE_LOSSES)] if highest + lowest > 0 else []
+        (urgency,) = self._world.max(failure.urgency(mine))
+        return [failure.error_for_this_rank(urgency, mine, self._world, stepped)] if urgency else []
 
     def after_update(self, interrupt: DeferredInterrupt) -> list[BaseException]:
         """Likewise, for a Ctrl-C that came too late to stop the update."""
         mine = Failure.noted(KeyboardInterrupt(), self._clock) if interrupt.is_pending else None
-        (urgency,) = self._world.max(failure.urgency(mine))
-        return [failure.error_for_this_rank(urgency, mine, self._world, stepped=True)] if urgency else []
+        return self.after_passes(mine, stepped=True)
 
     def raise_on_all(self, errors: list[BaseException]) -> NoReturn:
         """Takes a list, because a name for the error in any frame would make a cycle through its traceback."""

@@ -188,7 +188,7 @@ class Executor:
         if step.training:
             loss = loss._replace(total=_scalar(loss.total)) if isinstance(loss, LossSum) else _scalar(loss)
             if (trainable := _trainable(loss)) is not None:
-                graph.end_in(step.gradients.scaled(trainable, step.losses.num_micro_batches))
+                graph.end_in(step.gradients.scaled(trainable))
         step.losses.add(loss, outputs)
 
     def _inputs(self, action: Action, graph: StageGraph) -> Any:
@@ -204,7 +204,7 @@ class Executor:
             graph.give(self._open(action))
         run = graph.backward if kind is B else graph.backward_to_weights if kind is W else graph.backward_to_inputs
         with self._step.gradients.around_backward():
-            run(self._step.losses.scale if is_last else 1.0)
+            run(self._step.losses.scale / self._step.losses.num_micro_batches if is_last else 1.0)
         if kind is not W and index != 0:
             self._post(action, graph.take_input_gradients())
         if kind is not I:

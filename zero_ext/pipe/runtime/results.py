@@ -14,6 +14,10 @@ from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.runtime import boundary, wire
 
 _OWNER = "The loss stage"
+UNLIKE_LOSSES = (
+    "The replicas' losses cannot be averaged, since they differ in shape, in the names of the additional "
+    "losses, or in being a LossSum."
+)
 
 
 class Means(NamedTuple):
@@ -48,7 +52,7 @@ class LossAccumulator:
         """``typical_count`` turns this rank's first count into one that all replicas share. It is for fp16."""
         self.num_micro_batches, self.computes_loss = num_micro_batches, computes_loss
         self.keeps_logits, self._joins_logits = bool(keep_logits), keep_logits != "list"
-        self._additional_losses, self._typical_count, self._average = additional_losses, typical_count, average
+        self._additional_losses, self._typical_count, self.averages = additional_losses, typical_count, average
         self._count: torch.Tensor | None = None
         self.scale = 1.0  # of the backward passes
         self.discard()
@@ -56,19 +60,19 @@ class LossAccumulator:
     def add(self, value: Any, logits: Any) -> None:
         if self.keeps_logits:
             self._logits.append(logits)
-        if self._values and self._average and isinstance(value, LossSum) != (self._count is not None):
+        if self._values and self.averages and isinstance(value, LossSum) != (self._count is not None):
             raise ZeroExtError("loss_fn returned a LossSum for some micro-batches only. Return one for all of them.")
         if isinstance(value, LossSum):
             total, count = _widened(value.total), _widened(value.count)
             if total.numel() != 1 or count.numel() != 1:
                 raise ZeroExtError("A LossSum holds one total and one count. Sum each of them over the micro-batch.")
             total, count = total.reshape(()), count.reshape(()).to(total, non_blocking=True)
-            if self._average:
+            if self.averages:
                 value, self._count = total, count if self._count is None else self._count + count
             else:
                 value = _ratio(total, count)
         value = list(value) if type(value) is tuple else value
-        if not self._average:
+        if not self.averages:
             self._values.append(value)
         elif self._values:
             _map(_add_into, self._values[0], value)
@@ -91,8 +95,9 @@ class LossAccumulator:
 
     def close(self) -> tuple[Means, Any]:
         """The step's result, and its logits."""
-        value = _map(self._mean, self._values[0]) if self._average else self._values
-        means = Means(value, _map(self._mean, self._additional) or None, self._mean(self._count))
+        value = _map(self._mean, self._values[0]) if self.averages else self._values
+        additional = {name: self._mean(total) for name, total in self._additional.items()}
+        means = Means(value, additional or None, self._mean(self._count))
         logits = None if not self.keeps_logits else _concatenated(self._logits) if self._joins_logits else self._logits
         self.discard()
         return means, logits
@@ -150,8 +155,6 @@ def _concatenated(outputs: list[Any]) -> Any:
 
 def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     """The mean of ``value`` over data-parallel replicas."""
-    if group.size() == 1:
-        return value
     if not (tensors := [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]):
         return value
     flat = torch.cat([tensor.flatten().to(device) for tensor in tensors])

@@ -104,8 +104,11 @@ def _sort_parameters(children: dict[Any, list[Any]], spine: set[Any]) -> tuple[l
 
 def _worth_deferring(fork: Any, parameters: list[torch.Tensor]) -> bool:
     """Not for norms and biases alone, nor where each run would repeat another library's recomputation."""
-    recomputes = any(getattr(saved.unpack_hook, "__module__", "") in _RECOMPUTING for saved in saved_by(fork))
-    return not recomputes and any(parameter.dim() > 1 for parameter in parameters)
+    return not _recomputes(fork) and any(parameter.dim() > 1 for parameter in parameters)
+
+
+def _recomputes(node: Any) -> bool:
+    return any(getattr(saved.unpack_hook, "__module__", "") in _RECOMPUTING for saved in saved_by(node))
 
 
 def _obstacle(children: dict[Any, list[Any]], spine: set[Any], now: list[Any], deferred: dict[Any, Any]) -> str | None:
@@ -115,7 +118,7 @@ def _obstacle(children: dict[Any, list[Any]], spine: set[Any], now: list[Any], d
         return indivisible[0]
     if deferred or not any(leaf.dim() > 1 for leaf in now):
         return None
-    if any(getattr(saved.unpack_hook, "__module__", "") in _RECOMPUTING for node in spine for saved in saved_by(node)):
+    if any(map(_recomputes, spine)):
         return "the layers' own activation checkpoints"
     users = [name for name in custom if not name.startswith("_")]
     return users[0] if users else "weights that are used more than once, or that its input does not reach"

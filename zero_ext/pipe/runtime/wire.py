@@ -1,5 +1,6 @@
 """Turns what one stage hands to another into a header and flat bytes, and back."""
 
+import functools
 import io
 import json
 import struct
@@ -13,6 +14,7 @@ from zero_ext.pipe.runtime.boundary import BoundaryError
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
 INLINE_BYTES = 65_536
 _MAX_TEXT_BYTES = 65_000
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _WHOLE, _SHARED, _INLINE = range(3)
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -43,7 +45,13 @@ def read_head(head: bytes) -> tuple[tuple[int, ...], bytes]:
 
 
 def encode(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
+
+
+@functools.lru_cache(maxsize=64)
+def _decoded(text: bytes) -> Any:
+    """Most micro-batches repeat an earlier one's description. Callers share the result, and only read it."""
+    return json.loads(text)
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -83,7 +91,7 @@ def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> Packe
 
 def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
     header, buffers = io.BytesIO(message.header), iter(message.buffers)
-    description, layouts, needs_gradient = json.loads(header.readline())
+    description, layouts, needs_gradient = _decoded(header.readline())
     tensors: list[Any] = []
     for layout in layouts:
         if layout is None:

@@ -1,4 +1,4 @@
-"""ZeRO-3 inside a pipeline, where a stage is sharded over its replicas and not over all ranks."""
+"""Makes ``zero.Init`` shard a pipeline stage over its own replicas, and not over all ranks."""
 
 import copy
 from collections.abc import Callable, Iterator
