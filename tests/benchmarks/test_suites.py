@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from benchmarks import BenchmarkError, Skipped, soak, step_hook
+from benchmarks import BenchmarkError, Skipped, resume, soak, step_hook, weights
 from benchmarks.launch.rank import setting
 from benchmarks.meters import metered
 from benchmarks.pipeline import compare, contenders, depth, hugging_face, memory, speed, workloads, zero
@@ -103,9 +103,9 @@ def sharded_pipelines():
 def test_zero_stages(tmp_path):
     result = run_ranks(4, sharded_pipelines)[0]
     state = named(result, "state_bytes", "fp32")
-    weights = 4 * sum(parameter.nbytes for parameter in workloads.Transformer(64).parameters())
-    assert state["zero_ext ZeRO-0"] == pytest.approx(4 * weights, rel=0.05)  # with gradients and Adam's two moments
-    assert 2 * weights <= state["zero_ext ZeRO-3"] < 0.7 * state["zero_ext ZeRO-0"]
+    size = 4 * sum(parameter.nbytes for parameter in workloads.Transformer(64).parameters())
+    assert state["zero_ext ZeRO-0"] == pytest.approx(4 * size, rel=0.05)  # with gradients and Adam's two moments
+    assert 2 * size <= state["zero_ext ZeRO-3"] < 0.7 * state["zero_ext ZeRO-0"]
     assert_reported(tmp_path, {"zero": result})
 
 
@@ -127,6 +127,19 @@ def test_a_hugging_face_model(tmp_path):
     assert [row["contender"] for row in result["rows"]] == ["stock ZeRO-3", "stock ZeRO-1", "zero_ext 1f1b"]
     assert all(row["losses"][1] < row["losses"][0] and row["peak_bytes"] and row["ms"] for row in result["rows"])
     assert_reported(tmp_path, {"hugging_face": result})
+
+
+def host_memory():
+    resume.QUICK_WIDTH, weights.QUICK_LAYERS_PER_RANK = 16, 1
+    weights.SIZES = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": 64, "num_attention_heads": 2}
+    return {"weights": as_result("weights", weights.run(quick=True)), "resume": as_result("resume", resume.run(True))}
+
+
+def test_loading_saving_and_resuming():
+    suites = run_ranks(2, host_memory)[0]
+    assert [len(suite["rows"]) for suite in suites.values()] == [7, 6]
+    assert [[target["at_most"] for target in suite["targets"]] for suite in suites.values()] == [[1.25] * 4, [2]]
+    assert "resumed as 2x1 ZeRO-0" in tables.page(suites)
 
 
 def hook_rows():

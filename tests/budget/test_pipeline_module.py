@@ -149,3 +149,13 @@ def test_replicas_with_different_batches_share_one_plan_under_zero(zero):
         assert max(everyones(peaks[1])) == pytest.approx(engine.budget.plan.ranks[0].peak, rel=0.1)
         engine.destroy()
         engine = None
+
+
+@on_ranks(4)
+def test_two_stages_by_two_replicas_keep_a_budget_and_their_losses():
+    unplanned = build(None, zero=3, ranks=2)
+    wanted, meter, budget = [train(unplanned, 128) for _ in range(2)], PeakMeter(with_collectives=True), 4.5e6
+    engine, losses = build(budget, zero=3, ranks=2), []
+    peaks = [meter.peak_of(lambda: losses.append(train(engine, 128))) for _ in range(2)]
+    assert recomputed(engine) and max(peaks) <= budget and len(set(everyones(engine.budget.plan))) == 1
+    assert losses == pytest.approx(wanted, rel=1e-5)

@@ -14,6 +14,7 @@ from tests.hf.pretrained import build, examples, in_files, padded, stored, token
 from zero_ext import ConfigError, hf
 
 COMPARED = ("loss", "grad_norm", "learning_rate", "epoch", "eval_loss", "eval_accuracy", "train_loss")
+HALF_PRECISIONS = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Stream(torch.utils.data.IterableDataset):
@@ -134,6 +135,22 @@ def test_a_pipeline_gives_the_logs_of_zero(tmp_path):
             "router loss": run(model=lambda: build("mixtral", output_router_logits=True, num_local_experts=3)),
         }
     )
+
+
+@pytest.mark.any_device
+@on_ranks(2, timeout=240)
+def test_half_precision_gives_the_logs_of_zero(tmp_path):
+    def run(stages, precision):
+        section = {precision: {"enabled": "auto", **({"initial_scale_power": 6} if precision == "fp16" else {})}}
+        trainer = trainer_of(tmp_path, stages, config=section, **{precision: True})
+        logs = trained(trainer)
+        assert {param.dtype for param in trainer.model.parameters()} == {HALF_PRECISIONS[precision]}
+        return logs
+
+    expected = {precision: run(None, precision) for precision in HALF_PRECISIONS}
+    for precision, logs in expected.items():
+        assert logs[0]["loss"] > 1.02 * logs[3]["loss"]
+        torch.testing.assert_close(run(2, precision), logs, rtol=0.01, atol=0)
 
 
 @pytest.mark.hf_releases

@@ -1,5 +1,7 @@
 """ZeRO-2 and ZeRO-3 under the pipeline engine."""
 
+from unittest import mock
+
 import deepspeed
 import pytest
 import torch
@@ -192,3 +194,20 @@ def test_a_stage_holds_only_its_shards_between_steps():
     assert sum(parameter.numel() for parameter in parameters) == 0
     assert all(parameter.ds_tensor.numel() == -(-whole(parameter).numel() // 2) for parameter in parameters)
     assert dist.get_world_size() == 2 * trial.replicas
+
+
+@on_ranks(2)
+def test_small_weights_come_back_from_the_update_in_one_gather():
+    trial = Trial(ranks=1, zero=3, reduce="step", optimizer=adam)
+    trial.run()
+    engine, backend, counts = trial.engine, deepspeed.comm.comm.cdb, []
+    update = engine._exec_optimizer_step
+
+    def counted_update():
+        with mock.patch.object(backend, "all_gather_into_tensor", wraps=backend.all_gather_into_tensor) as gather:
+            update()
+        counts.append(gather.call_count)
+
+    engine._exec_optimizer_step = counted_update
+    trial.step()
+    assert counts == [1] and sum(p.ds_persist and p.numel() > 0 for p in engine.module.parameters()) > 3

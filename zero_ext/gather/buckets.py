@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from zero_ext.zero3.bucketing import runs
+
 # Torch 2.13 renamed it.
 all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -21,20 +23,6 @@ _TAG = 0x7A65  # keeps these transfers apart from a pipeline's on the same group
 def scratch_bytes(gathered_bytes: int, ceiling: int) -> int:
     """How much may be held on top of what is gathered."""
     return min(gathered_bytes // 5, ceiling)
-
-
-def runs(members: Sequence[int], sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
-    """Split ``members``, which index ``sizes``, into runs of at most ``limit`` bytes or of one member."""
-    run: list[int] = []
-    used = 0
-    for member in members:
-        if run and used + sizes[member] > limit:
-            yield run
-            run, used = [], 0
-        run.append(member)
-        used += sizes[member]
-    if run:
-        yield run
 
 
 def buckets_of(flats: Sequence[torch.Tensor], limit: int) -> Iterator[list[int]]:

@@ -8,9 +8,10 @@ import torch
 
 from zero_ext.config import GatherSettings, parse_bytes
 from zero_ext.errors import ConfigError
-from zero_ext.gather import arguments, buckets, options, reports, shard_groups
+from zero_ext.gather import arguments, options, reports, shard_groups
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
+from zero_ext.zero3.bucketing import runs
 
 Batch = list[tuple[str, torch.Tensor]]
 
@@ -42,7 +43,7 @@ def iter_gathered(
         raise ConfigError(f"iter_gathered: max_bytes={max_bytes!r} is not valid: {error}.") from None
     named = arguments.distinct(module_or_named_params)
     sizes = [_whole_bytes(tensor) for _, tensor in named]
-    batches = [[named[index] for index in run] for run in buckets.runs(range(len(named)), sizes, budget)]
+    batches = [[named[index] for index in run] for run in runs(range(len(named)), sizes, budget)]
     return GatheredStream(batches, modifier_rank, settings)
 
 

@@ -34,7 +34,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 def base_of(model: Any) -> Any:
     """The Transformers model within a PEFT wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def model_pieces(model: Any) -> tuple[list[Piece], bool]:

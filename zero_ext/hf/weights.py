@@ -13,12 +13,12 @@ import transformers
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatheredParameters
-from zero_ext.gather.buckets import runs
 from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.safetensors_io import size_argument
+from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import is_sharded
 
 Batch = list[tuple[str, torch.Tensor]]

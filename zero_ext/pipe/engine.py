@@ -202,7 +202,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         factor = step.gradients.finish(self._publish_loss(*summary))
         self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
         self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
-        with norm.whole_model_norm(self, factor):
+        with norm.whole_model_norm(self, factor), step.gradients.around_update():
             customisations.optimizer_step(self)
         self.timers("train_batch").stop()
 

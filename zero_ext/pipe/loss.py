@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+IGNORED = -100  # the label of a token that carries no loss, as in torch and Transformers
+
 
 class LossSum(NamedTuple):
     """What a ``loss_fn`` may return: the sum of a micro-batch's losses, and the number of targets in that sum.

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 import zero_ext
 from tests.hf.split.tiny_models import micro_batches
+from tests.pipe.trial import master, whole
 
 MICRO_BATCHES, RATE = 4, 0.5
 
@@ -41,13 +42,10 @@ def everyones(value):
     return values
 
 
-def weights_of(model):
-    weights = {}
-    for name, weight in model.named_parameters():
-        if not weight.is_meta:
-            with zero_ext.GatheredParameters([weight], enabled=hasattr(weight, "ds_id")):
-                weights[name] = weight.detach().float().cpu().clone()
-    return weights
+def weights_of(model, engine=None):
+    """With an ``engine``, its fp32 master weights."""
+    held = {name: weight for name, weight in model.named_parameters() if not weight.is_meta}
+    return {name: master(engine, weight) if engine else whole(weight) for name, weight in held.items()}
 
 
 def whole_loss(model, batches):
@@ -61,30 +59,29 @@ def whole_loss(model, batches):
 
 def assert_trains_alike(make, config=None, data=micro_batches, steps=1, tolerance=1e-3, model=None, **pipeline):
     """Each tensor's update must match, relative to its own size. Returns the engine."""
-    whole, model = make(), make() if model is None else model
-    engine, optimizer = split(model, config, **pipeline), sgd(whole)
-    before, replicas = weights_of(model), engine.dp_world_size
-    start = weights_of(whole)
+    unsplit, model = make(), make() if model is None else model
+    engine, optimizer = split(model, config, **pipeline), sgd(unsplit)
+    before, replicas = weights_of(model, engine), engine.dp_world_size
+    start = weights_of(unsplit)
     for step in range(steps):
         batches = data(MICRO_BATCHES * replicas, step)
-        expected = whole_loss(whole, batches)
+        expected = whole_loss(unsplit, batches)
         expected.backward()
         optimizer.step()
         optimizer.zero_grad()
         loss = engine.train_batch(iter(batches[engine.grid.data_parallel_id :: replicas]))
         torch.testing.assert_close(loss.cpu(), expected.detach(), rtol=tolerance / 10, atol=0)
-    wanted = {name: weight - start[name] for name, weight in weights_of(whole).items()}
+    wanted = {name: weight - start[name] for name, weight in weights_of(unsplit).items()}
     noise = max(update.norm() for update in wanted.values()) * tolerance
     errors = {
         name: float((weight - before[name] - wanted[name]).norm() / (wanted[name].norm() + noise))
-        for name, weight in weights_of(model).items()
+        for name, weight in weights_of(model, engine).items()
     }
     by_rank = everyones(errors)
     assert set().union(*by_rank) == set(wanted)
     assert engine.num_stages == 1 or all(len(held) < len(wanted) for held in by_rank)
-    assert not (wrong := {name: error for held in by_rank for name, error in held.items() if not error < tolerance}), (
-        wrong
-    )
+    wrong = {name: error for held in by_rank for name, error in held.items() if not error < tolerance}
+    assert not wrong, wrong
     return engine
 
 

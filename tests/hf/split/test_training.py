@@ -70,7 +70,8 @@ def test_replicas_under_each_zero_stage_and_precision():
             config = zero(
                 stage, **{precision: {"enabled": True, **({"loss_scale": 64} if precision == "fp16" else {})}}
             )
-            model = assert_trains_alike(partial(tiny, "gpt2"), config, tolerance=0.5).module.model
+            tolerance = 0.05 if precision == "bf16" else 0.01
+            model = assert_trains_alike(partial(tiny, "gpt2"), config, tolerance=tolerance).module.model
             assert {weight.dtype for weight in model.parameters()} == {torch.half if stage == 1 else torch.bfloat16}
     with case("a model that zero.Init has sharded over all ranks"):
         deepspeed.zero.Init(module=(model := llama()), config_dict_or_path={"train_batch_size": 4, **zero(3)})

@@ -9,7 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class ByteMeter(TorchDispatchMode):
-    """Unlike the profiler, it also sees the frees that gloo makes on its own threads."""
+    """Unlike the profiler, it also sees the frees that gloo makes on its own threads.
+
+    It asks every storage for its size after each operation. The memory budget's ``LiveBytes`` is quicker, but misses
+    a storage that is resized in place.
+    """
 
     def __init__(self) -> None:
         super().__init__()

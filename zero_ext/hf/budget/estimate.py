@@ -130,10 +130,8 @@ class _Tracer:
         """The final norm, the head and the chunked loss."""
         weights, (tokens, _, targets) = weights_of(parameters, self._precision.weight_bytes), self._batch
         classes, trains = max((len(p) for p in parameters if p.dim() == 2), default=0), bool(weights.trainable)
-        is_narrow, gradients = (
-            self._precision.activation_bytes < _FP32,
-            weights.trainable * self._precision.weight_bytes,
-        )
+        is_narrow = self._precision.activation_bytes < _FP32
+        gradients = weights.trainable * self._precision.weight_bytes
         products = 2 + trains + (trains and is_narrow)
         seconds = self._seconds(
             products * 2 * tokens * targets * classes * self._width, 4 * tokens * targets * classes * _FP32

@@ -106,9 +106,8 @@ def best_layout(
                 leanest[at_large] = partition
                 continue
         plan = plan_of(usual, partition, mode, placement, job)
-        found[plan._replace(seconds=plan.seconds * (_MORE_HANDOVERS if placement.stages_per_rank > 1 else 1))] = (
-            partition
-        )
+        handicap = _MORE_HANDOVERS if placement.stages_per_rank > 1 else 1
+        found[plan._replace(seconds=plan.seconds * handicap)] = partition
     plan = search.best(found or leanest)
     partition = (found or leanest)[plan]
     return plan_of(usual, partition, plan.mode, plan.placement, job), partition

@@ -7,6 +7,7 @@ import torch
 
 from zero_ext.hf.budget.layout import expect_batch, is_expected
 from zero_ext.pipe.budget.probe import same_random_state_after
+from zero_ext.pipe.loss import IGNORED
 
 _EXAMPLES = 64
 
@@ -26,5 +27,5 @@ def expect_batches_of(model: Any, dataset: Any, rows: int) -> None:
 
 def _targets(example: Mapping[str, Any]) -> int:
     if (labels := example.get("labels")) is not None:
-        return int((torch.as_tensor(labels) != -100).sum())
+        return int((torch.as_tensor(labels) != IGNORED).sum())
     return torch.as_tensor(example["input_ids"]).numel()

@@ -14,6 +14,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from zero_ext.errors import ConfigError
+from zero_ext.hf.pieces import base_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -26,7 +27,7 @@ class SplitError(ConfigError):
 class Anatomy:
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
+        self.base = base_of(model)
         if getattr(self.base.config, "is_encoder_decoder", False):
             raise SplitError("It is an encoder-decoder, and only models with one stack of layers are split.")
         self.layers_name, self.layers = _find_layers(model, self.base)
@@ -56,7 +57,7 @@ class Anatomy:
                 yield prefix + name, child
 
 
-def stored_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
+def attribute_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
     """Tensors that named modules keep in plain attributes, directly or in a list or dict."""
     for prefix, module in modules:
         for key in vars(module).keys() - _MODULE_ATTRIBUTES:

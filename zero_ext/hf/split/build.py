@@ -16,6 +16,7 @@ from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.hf.budget import choose_layout
+from zero_ext.hf.pieces import base_of
 from zero_ext.hf.split import absent, optimizer
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
@@ -74,8 +75,7 @@ def split_arguments(
 
 def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
     model = arguments["model"]
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model
-    if not isinstance(base, transformers.PreTrainedModel):
+    if not isinstance(base_of(model), transformers.PreTrainedModel):
         raise ConfigError(
             f"zero_ext.pipeline.stages splits a Transformers model or a PEFT wrapper of one, and the model is a "
             f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."

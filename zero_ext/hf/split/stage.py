@@ -12,15 +12,13 @@ from torch.utils import _pytree as pytree
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
 from zero_ext.hf.split.absent import UNFORESEEN, running_on
-from zero_ext.hf.split.anatomy import SplitError, stored_tensors
+from zero_ext.hf.split.anatomy import SplitError, attribute_tensors
 from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss import ChunkedHead
-from zero_ext.pipe.loss import LossSum
+from zero_ext.pipe.loss import IGNORED, LossSum
 from zero_ext.pipe.runtime.stage import Stage, Unit
-
-IGNORED = -100
 
 
 class ModelStage(Stage):
@@ -102,7 +100,7 @@ class ModelStage(Stage):
 
     def _check_stored(self, forward: ForwardPass) -> None:
         """The survey knows that no other stage reads what it saw stored. Of anything else, nobody knows."""
-        for name, tensor in stored_tensors(self._reached):
+        for name, tensor in attribute_tensors(self._reached):
             if tensor.grad_fn is not None and name not in self._survey.stored and not forward.tape.slot_of(tensor):
                 raise SplitError(f"A layer stores a result in {name}, where no later stage would find it. {UNFORESEEN}")
 

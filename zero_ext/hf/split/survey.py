@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zero_ext.hf.split.absent import METADATA, name_of
-from zero_ext.hf.split.anatomy import Anatomy, SplitError, positions_of, stored_tensors
+from zero_ext.hf.split.anatomy import Anatomy, SplitError, attribute_tensors, positions_of
 from zero_ext.hf.split.forward import Batch, Dataflow, ForwardPass
 from zero_ext.hf.split.scratch import scratch_copy, seeded, text_batch
 from zero_ext.hf.split.values import Arguments
@@ -62,7 +62,8 @@ class Survey:
         self._expected = watcher.watch(self._batches[0])
         watcher.watch(self._batches[1])  # shows what one pass leaves for the next
         # Attributes in which blocks leave results, such as for logging.
-        self.stored = {name for name, tensor in stored_tensors(anatomy.model.named_modules()) if watcher.made(tensor)}
+        kept = attribute_tensors(anatomy.model.named_modules())
+        self.stored = {name for name, tensor in kept if watcher.made(tensor)}
 
     def _copy(self) -> Anatomy:
         return Anatomy(scratch_copy(self._model, self._device, self._dtype).train())

@@ -5,7 +5,6 @@ They are written as plain JSON. Nothing is unpickled or imported on a peer's wor
 
 import enum
 import functools
-import sys
 import types
 import zlib
 from collections import OrderedDict
@@ -16,6 +15,7 @@ import torch
 from transformers import PretrainedConfig
 
 from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.pipe.runtime.boundary import loaded_class
 
 _SCALARS = frozenset((type(None), bool, int, float, str))
 _NOT_DATA = (PretrainedConfig, enum.Enum, types.ModuleType)
@@ -111,7 +111,7 @@ def encode(value: Any, known: Arguments, encode_tensor: Callable[[torch.Tensor],
         return ["dtype", str(value).removeprefix("torch.")]
     if kind is torch.device:
         return ["device", value.type == "cpu"]
-    if _class_named(kind.__module__, kind.__qualname__) is not kind:
+    if loaded_class(kind.__module__, kind.__qualname__) is not kind:
         raise NotPortable(kind.__qualname__)
     if isinstance(value, tuple):
         return ["named", kind.__module__, kind.__qualname__, *map(again, value)]
@@ -138,7 +138,7 @@ def decode(code: Any, known: Arguments, decode_tensor: Callable[..., torch.Tenso
         return getattr(torch, parts[0])
     if tag == "device":
         return torch.device("cpu") if parts[0] else device
-    if (kind := _class_named(*parts[:2])) is None:
+    if (kind := loaded_class(*parts[:2])) is None:
         raise SplitError(f"An earlier stage made a {parts[0]}.{parts[1]}, a class that this rank has not imported.")
     if tag == "named":
         return getattr(kind, "_make", kind)([again(part) for part in parts[2:]])
@@ -148,8 +148,3 @@ def decode(code: Any, known: Arguments, decode_tensor: Callable[..., torch.Tenso
     if parts[3] is not None:
         refill(vars(value), [again(part) for part in parts[3]])
     return value
-
-
-def _class_named(module: str, name: str) -> Any:
-    kind = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
-    return kind if isinstance(kind, type) else None

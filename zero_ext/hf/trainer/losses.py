@@ -7,8 +7,7 @@ import torch.nn.functional as F
 from transformers.trainer_pt_utils import LabelSmoother
 
 from zero_ext import CrossEntropyLoss
-
-IGNORED = -100
+from zero_ext.pipe.loss import IGNORED
 
 
 def next_tokens(labels: torch.Tensor) -> torch.Tensor:

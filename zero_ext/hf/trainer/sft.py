@@ -13,7 +13,8 @@ from zero_ext import CrossEntropyLoss, patching
 from zero_ext.errors import ConfigError, warn
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.trainer import Trainer
-from zero_ext.hf.trainer.losses import IGNORED, ChunkedLabelSmoother, mean_over, next_tokens
+from zero_ext.hf.trainer.losses import ChunkedLabelSmoother, mean_over, next_tokens
+from zero_ext.pipe.loss import IGNORED
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):

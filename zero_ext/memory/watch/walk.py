@@ -34,9 +34,6 @@ class Walk:
         self._parents: dict[int, dict[int, Any]] = {}
         self._deadline = time.monotonic() + MOST_SECONDS
 
-    def has_seen(self, thing: Any) -> bool:
-        return id(thing) in self._reached_through
-
     def unseen(self, things: list[Any]) -> list[Any]:
         return [thing for thing in things if id(thing) not in self._reached_through]
 

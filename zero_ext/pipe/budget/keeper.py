@@ -172,11 +172,8 @@ class MemoryBudget:
     def _adopt(self, engine: Any, plan: Plan, job: Job, sizes: list[Size]) -> None:
         if plan is not self.plan or (engine.schedule_name, engine.reduce_mode) != self._chosen:
             engine.set_schedule(*plan.mode)
-            self.plan, self._chosen, self.costs = (
-                plan,
-                (engine.schedule_name, engine.reduce_mode),
-                self._costs(self._largest),
-            )
+            self.plan, self.costs = plan, self._costs(self._largest)
+            self._chosen = engine.schedule_name, engine.reduce_mode
             self._announce(engine, plan, job)
         spare = plan.ranks[engine.stage_id].spare_per_micro_batch
         for stage in engine.stages:

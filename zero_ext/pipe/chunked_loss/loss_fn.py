@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.pipe.chunked_loss.head import ChunkedHead
-from zero_ext.pipe.loss import LossSum
+from zero_ext.pipe.loss import IGNORED, LossSum
 
 
 class CrossEntropyLoss:
@@ -18,7 +18,7 @@ class CrossEntropyLoss:
     The logits have their classes last, and the labels have one class index for each of their rows.
     """
 
-    def __init__(self, ignore_index: int = -100, label_smoothing: float = 0.0) -> None:
+    def __init__(self, ignore_index: int = IGNORED, label_smoothing: float = 0.0) -> None:
         if type(ignore_index) is not int:
             raise ConfigError(f"ignore_index must be a whole number, and is {ignore_index!r}.")
         if not isinstance(label_smoothing, int | float) or not 0 <= label_smoothing <= 1:

@@ -67,6 +67,9 @@ class WholeGradients:
             return loss * optimizer.external_loss_scale
         return loss * optimizer.loss_scale_config.cur_scale if hasattr(optimizer, "loss_scale_config") else loss
 
+    def around_update(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def check(self) -> None:
         """Raise if the gradients are not fit for an update."""
 

@@ -17,6 +17,7 @@ from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.optim.gradients import WholeGradients, backward_pass, tied_across_ranks
 from zero_ext.pipe.optim.sharded_state import USE_STEP, ShardedState
+from zero_ext.pipe.optim.sharded_weights import persistent_gathered_together
 from zero_ext.pipe.optim.units import Sweep
 from zero_ext.pipe.plan.schedules import Action, F, I
 from zero_ext.pipe.runtime.backward import StageGraph, WeightPass
@@ -37,6 +38,11 @@ class StepReduction(WholeGradients):
 
     def around_backward(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def around_update(self) -> AbstractContextManager[None]:
+        # Under autocast, a coalesced gather would round the weights.
+        is_exact = self._weights and not self._engine.torch_autocast_enabled()
+        return persistent_gathered_together(self._engine.optimizer) if is_exact else nullcontext()
 
     def gather(self, stage: int) -> None:
         root, units = self._state.layout(stage)

@@ -6,11 +6,13 @@ and they release a layer between the two parts of a split backward pass.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from deepspeed.runtime.zero import parameter_offload
 
+from zero_ext.patching import overridden
+from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import Sharded, is_absent, is_sharded
 
 _USER = -1  # stands for the pipeline among the ids of the modules that use a parameter
@@ -71,6 +73,26 @@ class ShardedWeights:
             parameter.ds_active_sub_modules.add(_USER)
         if absent := [parameter for parameter in new if is_absent(parameter)]:
             self._in_flight.update(dict.fromkeys(absent, absent[0].all_gather_coalesced(absent)))
+
+
+def persistent_gathered_together(optimizer: Any) -> AbstractContextManager[None]:
+    """For the optimizer step, after which ZeRO-3 would gather each bias and norm in a collective of its own."""
+    if not (persistent := optimizer.persistent_parameters):
+        return nullcontext()
+    stock = persistent[0].all_gather
+
+    def all_gather(parameters: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if parameters is persistent:
+            # A bucket is held twice for a moment, so it is no larger than a gradient that has just been freed.
+            limit = max(parameter.ds_numel for parameter in optimizer.module.parameters() if is_sharded(parameter))
+            absent = [parameter for parameter in persistent if is_absent(parameter)]
+            for run in runs(range(len(absent)), [parameter.ds_numel for parameter in absent], limit):
+                bucket = [absent[index] for index in run]
+                bucket[0].all_gather_coalesced(bucket).wait()
+            return None
+        return stock(parameters, *args, **kwargs)
+
+    return overridden(persistent[0], all_gather=all_gather)
 
 
 def _unless_off(switch: _Switch, hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd.graph import _engine_run_backward
 
 from zero_ext.pipe.runtime.split import WeightPass, run_input_pass
 from zero_ext.pipe.runtime.wire import StageIO
@@ -109,9 +108,7 @@ class StageGraph:
     def backward(self, scale: float = 1.0) -> None:
         root, self._root, self._inlet = self._root, None, None
         if root is not None:
-            # Past torch.autograd.backward, whose checks of the seed cost as much as a small layer.
-            seed = torch.full_like(root, scale)
-            _engine_run_backward((root,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
+            torch.autograd.backward(root, torch.full_like(root, scale))
 
     def backward_to_inputs(self, scale: float = 1.0) -> None:
         """With no input to serve, all the work is left to :meth:`backward_to_weights`."""

@@ -45,12 +45,15 @@ def put_together(description: Any, tensors: list[Any]) -> Any:
     return _MAPPINGS[tag](zip(items[::2], items[1::2], strict=True)) if tag in _MAPPINGS else _SEQUENCES[tag](items)
 
 
+def loaded_class(module: str, name: str) -> Any:
+    """The class of that qualified name, or None. It imports nothing."""
+    kind = functools.reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
+    return kind if isinstance(kind, type) else None
+
+
 def _named_tuple(module: str, name: str) -> Any:
-    """The named tuple class of that name, if its module is already loaded."""
-    kind: Any = functools.reduce(
-        lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module)
-    )
-    if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields")):
+    kind = loaded_class(module, name)
+    if not (kind and issubclass(kind, tuple) and hasattr(kind, "_fields")):
         raise BoundaryError(
             f"The named tuple {module}.{name} cannot cross a stage boundary. "
             "Define it under that name at the top of a module that every rank imports."
