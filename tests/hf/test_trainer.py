@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -142,7 +143,9 @@ def test_a_pipeline_gives_the_logs_of_zero(tmp_path):
 def test_half_precision_gives_the_logs_of_zero(tmp_path):
     def run(stages, precision):
         section = {precision: {"enabled": "auto", **({"initial_scale_power": 6} if precision == "fp16" else {})}}
-        trainer = trainer_of(tmp_path, stages, config=section, **{precision: True})
+        # A mock of the absent GPU, without which Transformers refuses bf16.
+        with mock.patch("transformers.training_args.is_torch_bf16_gpu_available", lambda: True):
+            trainer = trainer_of(tmp_path, stages, config=section, **{precision: True})
         logs = trained(trainer)
         assert {param.dtype for param in trainer.model.parameters()} == {HALF_PRECISIONS[precision]}
         return logs

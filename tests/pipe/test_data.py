@@ -95,6 +95,7 @@ def test_an_iterator_continues_until_it_is_spent():
 
 @on_ranks(2)
 def test_the_training_loader_survives_evaluation():
+    torch.multiprocessing.set_start_method("fork", force=True)  # as under a launcher; a fork server starts slowly
     batches = tokens(4)
     trial = Trial(training_data=[sample for batch in batches for sample in zip(*batch, strict=True)])
     loader = trial.engine.training_dataloader
