@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=_at_least(2), metavar="N", help="timed turns for each pipeline contender")
     add("--micro-batches", type=_at_least(1), metavar="N", help="micro-batches in a pipeline step")
     add("--schedules", nargs="+", choices=SCHEDULES, metavar="NAME", help=f"of {', '.join(SCHEDULES)}")
-    add("--model", metavar="NAME", help="a GPT-2 model on the Hugging Face hub, or a folder with one")
+    add("--model", metavar="NAME", help="a causal language model on the Hugging Face hub, or a folder with one")
     add("--steps", type=_at_least(3), metavar="N", help="steps in each soak run")
     return parser
 
