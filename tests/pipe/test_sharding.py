@@ -6,6 +6,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from deepspeed.pipe import LayerSpec, TiedLayerSpec
 from torch import nn
 
@@ -25,6 +26,7 @@ from tests.pipe.trial import (
     tokens,
     whole,
 )
+from zero_ext.pipe.runtime import split
 
 stages = pytest.mark.parametrize("zero", [2, 3])
 schedules = pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "dualpipev"])
@@ -212,3 +214,14 @@ def test_small_weights_come_back_from_the_update_in_one_gather():
     trial.step()
     resident = [parameter for parameter in engine.module.parameters() if parameter.numel()]
     assert counts == [1] and len(resident) > 1, (counts, len(resident))
+
+
+@pytest.mark.parametrize("schedule", ["zb1p", "dualpipev"])
+@on_ranks(4)
+def test_backward_passes_split_under_zero_3(schedule):
+    trial = Trial(schedule, ranks=2, zero=3, reduce="step", tied=True, clip=0.3, optimizer=adam)
+    linear = F.linear
+    with mock.patch.object(split, "_run_fork", wraps=split._run_fork) as weight_pass:
+        trial.run()
+    assert weight_pass.called or trial.engine.stage_id == 0
+    assert F.linear is linear

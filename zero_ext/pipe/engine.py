@@ -30,7 +30,7 @@ from zero_ext.pipe.optim.tied_hooks import TiedHookCheck
 from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.plan.lowering import Program
 from zero_ext.pipe.plan.program import PlanOptions, proven_program
-from zero_ext.pipe.runtime import results, saved_tensors
+from zero_ext.pipe.runtime import results, saved_tensors, split
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
 from zero_ext.pipe.runtime.executor import Executor, Step
@@ -262,7 +262,8 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         """
         executor, has_loss = Executor(wiring, step), wiring.placement.stages - 1 in wiring.stages
         name = self.schedule_name if step.training else schedules.EVALUATION
-        with saved_tensors.unpacked_once():
+        releases_weights = self.zero_optimization_partition_weights() and self.reduce_mode != "step"
+        with saved_tensors.unpacked_once(), nullcontext() if releases_weights else split.plain_linear():
             executor.run(self._program(name, step.losses.num_micro_batches))
         self._loader.finish()
         own, logits, digest = None, None, 0

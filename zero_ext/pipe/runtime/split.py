@@ -9,13 +9,17 @@ Whatever cannot be put off exactly and cheaply is done in the input pass.
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
 from zero_ext.errors import warn
+from zero_ext.patching import overridden
 from zero_ext.pipe.runtime.saved_tensors import free_saved, saved_by, saved_names
 
 _NOW = object()
@@ -26,6 +30,14 @@ _RECOMPUTING = ("torch.utils.checkpoint", "deepspeed.runtime.activation_checkpoi
 
 # What is left for the weight pass, in the order in which a whole backward pass would have done it.
 WeightPass = deque[Callable[[], None]]
+
+
+def plain_linear() -> AbstractContextManager[None]:
+    """For a step in which the weights stay whole.
+
+    ZeRO-3 replaces ``F.linear``, for the whole process, with an autograd function that no pass can split.
+    """
+    return overridden(F, linear=torch._C._nn.linear) if F.linear is zero3_linear_wrap else nullcontext()
 
 
 def _run_fork(fork: Any, gradients: tuple[Any, ...], parameters: list[torch.Tensor]) -> None:
