@@ -126,7 +126,7 @@ def random_layers(chooser):
 
 @pytest.mark.any_device
 @pytest.mark.parametrize("schedule", ALL_SCHEDULES)
-@on_ranks(3)
+@on_ranks(2, 3)
 def test_random_structures_and_shapes(schedule):
     chooser = random.Random(f"{schedule}{dist.get_world_size()}")
     for overlap in (False, True, chooser.random() < 0.5):

@@ -24,7 +24,7 @@ def stream(count, length):
 @on_ranks(2)
 def test_nothing_is_left_and_the_peak_ignores_the_count(schedule, overlap):
     engine, peaks = Trial(schedule, overlap=overlap, count=6).engine, []
-    for count in (6, 30):
+    for count in (6, 60):
         engine.set_train_batch_size(2 * count)
         train = allocations(lambda count=count: engine.train_batch(stream(count, 200)))
         evaluate = allocations(lambda count=count: engine.eval_batch(stream(count, 200)))
