@@ -1,14 +1,12 @@
 """The device and the time-outs of the job's own process groups."""
 
-import weakref
+import functools
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
-
-_timeouts: "weakref.WeakKeyDictionary[Any, timedelta]" = weakref.WeakKeyDictionary()
 
 
 def accelerator_device() -> torch.device:
@@ -22,17 +20,20 @@ def group_timeout(process_group: Any) -> timedelta:
 
 def job_timeout() -> timedelta:
     """The time-out of the default group. Torch gives a new group its own default in place of this."""
-    world: Any = dist.group.WORLD
-    if (timeout := _timeouts.get(world)) is None:  # every wait asks
-        timeout = _timeouts[world] = group_timeout(world)
-    return timeout
+    return group_timeout(dist.group.WORLD)
+
+
+@functools.cache
+def wait_seconds() -> float:
+    """``job_timeout`` for the waits of every step. Whoever makes or changes the default group clears the cache."""
+    return job_timeout().total_seconds()
 
 
 def set_job_timeout(seconds: float) -> None:
     """Give the side channel, and every process group that now exists, this time-out."""
     for group in list(dist.distributed_c10d._world.pg_map):
         group.set_timeout(timedelta(seconds=seconds))
-    _timeouts.clear()
+    wait_seconds.cache_clear()
 
 
 def wait_for_transfer(work: Any, on_host: bool) -> None:
@@ -41,6 +42,6 @@ def wait_for_transfer(work: Any, on_host: bool) -> None:
     NCCL's follow their group's, and to give them one would make the host wait for the device.
     """
     if on_host:
-        work.wait(job_timeout())
+        work.wait(timedelta(seconds=wait_seconds()))
     else:
         work.wait()

@@ -4,13 +4,15 @@ One way, because closing a socket with unread data resets it, which could destro
 """
 
 import contextlib
+import select
 import socket
 import struct
 import threading
 from collections import deque
 
 _LENGTH = struct.Struct("<Q")
-_USUAL_READ, _LARGEST_READ = 2**16, 2**22
+_USUAL_READ, _LARGEST_READ = 2**14, 2**22
+_LONGEST_POLL = 2**31 - 1  # in milliseconds, which is 24 days
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
@@ -62,15 +64,16 @@ class Receiver:
     """Reads in the calling thread, so a message costs no hop through another. A time-out loses no bytes."""
 
     def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
         self.connection = connection
+        self._readable = select.poll()
+        self._readable.register(connection, select.POLLIN)
+        self._buffer = memoryview(bytearray(_USUAL_READ))
         self._unread = bytearray()
 
     def receive(self, timeout: float) -> bytes:
-        if self.connection.gettimeout() != timeout:
-            self.connection.settimeout(timeout)
-        unread = self._unread
+        unread, buffer = self._unread, self._buffer
         while True:
-            missing = 0
             if len(unread) >= _LENGTH.size:
                 end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
                 if (missing := end - len(unread)) <= 0:
@@ -78,9 +81,20 @@ class Receiver:
                         message = bytes(view[_LENGTH.size : end])
                     del unread[:end]
                     return message
-            if not (part := self.connection.recv(min(max(missing, _USUAL_READ), _LARGEST_READ))):
+                if len(buffer) < min(missing, _LARGEST_READ):
+                    buffer = memoryview(bytearray(min(missing, _LARGEST_READ)))
+            try:
+                count = self.connection.recv_into(buffer)
+            except BlockingIOError:
+                if not self._readable.poll(min(timeout * 1000, _LONGEST_POLL)):
+                    raise TimeoutError from None
+                continue
+            if not count:
                 raise ConnectionResetError("its connection is closed")
-            unread += part
+            # Most reads bring exactly one message.
+            if not unread and count >= _LENGTH.size and _LENGTH.unpack_from(buffer)[0] == count - _LENGTH.size:
+                return bytes(buffer[_LENGTH.size : count])
+            unread += buffer[:count]
 
 
 def shut(connection: socket.socket) -> None:

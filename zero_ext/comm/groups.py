@@ -1,22 +1,20 @@
 """Votes, broadcasts and point-to-point messages among some ranks of the job."""
 
 import array
-import contextlib
 import enum
+import functools
 import os
 import socket
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
 
 from zero_ext.comm import rounds
-from zero_ext.comm.backend import job_timeout
+from zero_ext.comm.backend import wait_seconds
 from zero_ext.comm.links import Link, Transport
 from zero_ext.comm.slow_ranks import Wait
 from zero_ext.errors import ZeroExtError
 
-T = TypeVar("T")
 _HEAD = struct.Struct("<QB")  # the collective's number in its group, and its kind
 _ENTRY = struct.Struct("<Q")
 
@@ -49,18 +47,21 @@ class Group:
         self._name = f"{purpose}/{hash(self.ranks):x}"
         self._vote_links: dict[int, Link] = {}
         self._message_links: dict[int, Link] = {}
+        self._trees: dict[int, tuple[int | None, list[int]]] = {}  # of broadcasts, by their source
         self._count = 0
         self._pending: PendingMax | None = None
 
     def max(self, *numbers: int) -> list[int]:
         """The largest of each number over the members. They must fit in 64 bits. With none, it is a barrier."""
-        return _finished(self._max_rounds(numbers, self._waits))
+        known = array.array("q", numbers).tobytes()
+        return self._finish_max(self._start(Kind.MAX, known), known, self._waits)
 
     def start_max(self, *numbers: int) -> "PendingMax":
         """As ``max``, but it waits for nobody until the result is asked for."""
         needs_thread = len(self._rounds) > 1 and self._transport.may_block_a_thread
-        steps = self._max_rounds(numbers, [] if needs_thread else self._waits)
-        self._pending = PendingMax(steps, Wait(self._waits, self.purpose, self.ranks) if needs_thread else None)
+        known, waits = array.array("q", numbers).tobytes(), [] if needs_thread else self._waits
+        finish = functools.partial(self._finish_max, self._start(Kind.MAX, known), known, waits)
+        self._pending = PendingMax(finish, Wait(self._waits, self.purpose, self.ranks) if needs_thread else None)
         return self._pending
 
     def all_gather(self, message: bytes) -> list[bytes]:
@@ -73,10 +74,9 @@ class Group:
 
         Equal messages travel once, so checking that all members agree costs little more than a vote.
         """
-        steps = self._spread(
-            Kind.ALL_GATHER, {message: 1 << self._position}, self._pack, self._merge, self._waits, timeout
-        )
-        heard = _finished(steps)
+        known = self._pack({message: 1 << self._position})
+        number = self._start(Kind.ALL_GATHER, known)
+        heard = self._unpack(self._finish(Kind.ALL_GATHER, number, known, self._union, self._waits, timeout))
         if len(heard) == 1:
             return {message: self.ranks}
         by_first_giver = sorted(heard.items(), key=lambda item: item[1] & -item[1])
@@ -93,7 +93,9 @@ class Group:
 
     def broadcast(self, message: bytes, source: int) -> bytes:
         """What ``source`` gave. The others' ``message`` is not read."""
-        parent, children = rounds.broadcast_tree(self._position, self._position_of(source), len(self.ranks))
+        if source not in self._trees:
+            self._trees[source] = rounds.broadcast_tree(self._position, self._position_of(source), len(self.ranks))
+        parent, children = self._trees[source]
         number, targets = self._next(), [self.ranks[child] for child in children]
         if parent is not None:
             try:
@@ -147,48 +149,60 @@ class Group:
         return self.ranks.index(rank)
 
     def _next(self) -> int:
-        self.settle()
+        if self._pending is not None:
+            self.settle()
         self._count += 1
         return self._count
 
-    def _max_rounds(self, numbers: Sequence[int], waits: list[Wait]) -> Iterator[list[int]]:
-        def merge(mine: list[int], message: bytes) -> list[int]:
-            theirs = array.array("q", message)
-            if len(theirs) != len(mine):
-                raise CommError(f"ranks voted on {len(mine)} and on {len(theirs)} numbers in {self.purpose}.")
-            return list(map(max, mine, theirs))
+    def _start(self, kind: Kind, known: bytes) -> int:
+        """Send a collective's first round, and return its number."""
+        number = self._next()
+        if self._rounds:
+            self._post(self._rounds[0][0], _HEAD.pack(number, kind) + known)
+        return number
 
-        mine = array.array("q", numbers).tolist()
-        return self._spread(Kind.MAX, mine, lambda known: array.array("q", known).tobytes(), merge, waits, None)
-
-    def _spread(
+    def _finish(
         self,
         kind: Kind,
-        known: T,
-        pack: Callable[[T], bytes],
-        merge: Callable[[T, bytes], T],
+        number: int,
+        known: bytes,
+        merge: Callable[[bytes, bytes], bytes],
         waits: list[Wait],
         timeout: float | None,
-    ) -> Iterator[T]:
-        """Yields what this rank knows, after each send and at the end."""
-        number, wait = self._next(), Wait(waits, self.purpose, ())
+    ) -> bytes:
+        """Each round passes on all that this rank knows so far."""
+        wait = Wait(waits, self.purpose, ())
         for index, (target, source) in enumerate(self._rounds):
-            self._post(target, _HEAD.pack(number, kind) + pack(known))
-            yield known
+            if index:
+                self._post(target, _HEAD.pack(number, kind) + known)
             wait.ranks = (source,)
             try:
                 with wait:
-                    known = merge(known, self._hear(source, number, kind, timeout))
+                    if (heard := self._hear(source, number, kind, timeout)) != known:
+                        known = merge(known, heard)
             except BaseException as error:
                 self._pass_on(error, number, [later for later, _ in self._rounds[index + 1 :]])
                 raise
-        yield known
+        return known
+
+    def _finish_max(self, number: int, known: bytes, waits: list[Wait]) -> list[int]:
+        return array.array("q", self._finish(Kind.MAX, number, known, self._larger, waits, None)).tolist()
+
+    def _larger(self, known: bytes, heard: bytes) -> bytes:
+        mine, theirs = array.array("q", known), array.array("q", heard)
+        if len(theirs) != len(mine):
+            raise CommError(f"ranks voted on {len(mine)} and on {len(theirs)} numbers in {self.purpose}.")
+        return array.array("q", map(max, mine, theirs)).tobytes()
+
+    def _union(self, known: bytes, heard: bytes) -> bytes:
+        return self._pack(self._unpack(known + heard))
 
     def _pack(self, heard: dict[bytes, int]) -> bytes:
         width = (len(self.ranks) + 7) // 8
         return b"".join(_ENTRY.pack(len(text)) + mask.to_bytes(width, "little") + text for text, mask in heard.items())
 
-    def _merge(self, heard: dict[bytes, int], packed: bytes) -> dict[bytes, int]:
+    def _unpack(self, packed: bytes) -> dict[bytes, int]:
+        heard: dict[bytes, int] = {}
         end, width = 0, (len(self.ranks) + 7) // 8
         while end < len(packed):
             start = end + _ENTRY.size + width
@@ -200,8 +214,10 @@ class Group:
 
     def _post(self, target: int, frame: bytes) -> None:
         # A peer that is gone may have said why before it went. Whoever reads from it finds that out.
-        with contextlib.suppress(ConnectionError):
+        try:  # noqa: SIM105, as every vote comes this way
             self.vote_link(target).send(frame)
+        except ConnectionError:
+            pass
 
     def _pass_on(self, error: BaseException, number: int, targets: list[int]) -> None:
         """Spare the members that wait for this one a wait for the time-out."""
@@ -224,7 +240,7 @@ class Group:
         )
 
     def _receive(self, link: Link, peer: int, timeout: float | None) -> bytes:
-        seconds = timeout or job_timeout().total_seconds()
+        seconds = timeout or wait_seconds()
         try:
             return link.receive(seconds)
         except OSError as error:
@@ -246,17 +262,18 @@ class Group:
 class PendingMax:
     """A vote under way. Its first round is sent at once, and a thread passes on the later ones."""
 
-    def __init__(self, steps: Iterator[list[int]], wait: Wait | None) -> None:
-        self._steps, self._wait = steps, wait
-        self._outcome: list[int] | Exception = next(steps)
+    def __init__(self, finish: Callable[[], list[int]], wait: Wait | None) -> None:
+        self._finish, self._wait = finish, wait
+        self._outcome: list[int] | BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="zero_ext vote", daemon=True) if wait else None
         if self._thread is not None:
             self._thread.start()
 
     def result(self) -> list[int]:
         self.finish()
-        if isinstance(self._outcome, Exception):
+        if isinstance(self._outcome, BaseException):
             raise self._outcome
+        assert self._outcome is not None
         return self._outcome
 
     def finish(self) -> None:
@@ -267,13 +284,11 @@ class PendingMax:
                 self._thread.join()
 
     def _run(self) -> None:
-        try:
-            for known in self._steps:
-                self._outcome = known
-        except Exception as error:
-            self._outcome = error
-
-
-def _finished(steps: Iterator[T]) -> T:
-    *_, last = steps
-    return last
+        if self._outcome is None:
+            try:
+                self._outcome = self._finish()
+            except Exception as error:
+                self._outcome = error
+            except BaseException:  # some of its rounds are used up, so it cannot be taken up again
+                self._outcome = CommError("a vote was interrupted, and its result is lost.")
+                raise

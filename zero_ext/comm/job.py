@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext.comm import rounds
-from zero_ext.comm.backend import job_timeout
+from zero_ext.comm.backend import job_timeout, wait_seconds
 from zero_ext.comm.groups import CommError, Group
 from zero_ext.comm.links import Transport
 from zero_ext.comm.relay import StoreTransport
@@ -27,6 +27,7 @@ _CONNECTING = "the start of zero_ext's side channel"
 class Job:
     def __init__(self, world_group: Any) -> None:
         self.world = weakref.ref(world_group)
+        wait_seconds.cache_clear()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # The store can outlive a process group, as under torchrun.
         generation = job_store("comm").add(f"generation/{self.rank}", 1)
