@@ -217,6 +217,25 @@ def test_a_step_inside_a_writing_block_is_refused_and_can_be_taken_after_it():
     assert_stored(engine, reference, atol=1e-5)
 
 
+@on_ranks(2)
+def test_each_block_guards_the_step_that_the_optimizer_has_by_then():
+    engine = engine_for(plain())
+    stock = type(engine.optimizer)
+
+    def assert_guarded():
+        with pytest.raises(GatherError, match="cannot take an optimizer step"), GatheredParameters(engine, 0):
+            engine.optimizer.step()
+
+    assert_guarded()
+    assert_guarded()
+    stock.step = lambda self: "replaced"
+    assert_guarded()
+    assert engine.optimizer.step() == "replaced"
+    engine.optimizer.__class__ = type("Later", (stock,), {"step": lambda self: "overridden"})
+    assert_guarded()
+    assert engine.optimizer.step() == "overridden"
+
+
 @pytest.mark.quick
 @on_ranks(2)
 def test_checkpoints_inside_a_block_hold_what_is_committed(tmp_path):
