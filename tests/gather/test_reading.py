@@ -131,6 +131,15 @@ def test_the_peak_is_near_what_is_gathered_and_nothing_is_left():
             assert left == 0
 
 
+@on_ranks(3)
+def test_small_parameters_share_a_few_collectives():
+    model = shard(plain(lambda: Stack(100, 32)))
+    for modifier_rank, most in ((None, 3), (0, 10)):
+        with torch.profiler.profile() as profiler, GatheredParameters(model, modifier_rank):
+            pass
+        assert 0 < sum(event.name.startswith("c10d::") for event in profiler.events()) <= most
+
+
 @on_ranks(2)
 def test_bucket_size_caps_the_scratch():
     model, reference = twins(lambda: Stack(40, 64))

@@ -4,12 +4,13 @@ Every parameter ends in a storage of its own, so an alias that escapes pins noth
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from zero_ext import comm
 from zero_ext.zero3.bucketing import runs
 
 # Torch 2.13 renamed it.
@@ -38,82 +39,87 @@ def buckets_of(flats: Sequence[torch.Tensor], limit: int) -> Iterator[list[int]]
         yield from runs(members, sizes, limit)
 
 
-class Piece(NamedTuple):
-    shard: torch.Tensor
-    numel: int  # of the whole parameter, without padding
-    reserved: torch.Tensor | None  # from reserve()
-
-
 def reserve(shard: torch.Tensor, numel: int, ranks: int, device: torch.device) -> torch.Tensor:
     """Room for a parameter that travels alone. A device collective writes the padding too."""
     return shard.new_empty(numel if device.type == "cpu" else shard.numel() * ranks, device=device)
 
 
-def gather(pieces: Sequence[Piece], group: Any, device: torch.device, ceiling: int) -> list[torch.Tensor]:
-    """Each piece's whole value, flat."""
-    ranks = group.size()
-    if ranks == 1:
-        return [_copied(piece, device) for piece in pieces]
-    flats: list[Any] = [None] * len(pieces)
-    alone: list[int] = []
-    for bucket in _gather_plan(pieces, ranks, ceiling):
+def gather(
+    shards: Sequence[torch.Tensor], numels: Sequence[int], rooms: Mapping[int, torch.Tensor], group: Any, ceiling: int
+) -> Iterator[tuple[int, torch.Tensor]]:
+    """Each shard's position and its whole value, flat. The caller deals with one bucket while the next travels.
+
+    ``numels`` leave out the padding. ``rooms`` has what is reserved, by position.
+    """
+    ranks, device = group.size(), comm.accelerator_device()
+    alone = list(range(len(shards))) if ranks == 1 else []
+    arrived: list[tuple[int, torch.Tensor]] = []
+    for bucket in () if ranks == 1 else _gather_plan(shards, numels, ranks, ceiling):
         if len(bucket) == 1:
             alone += bucket
-        else:
-            for index, flat in zip(bucket, _gather_bucket([pieces[i] for i in bucket], group, device), strict=True):
-                flats[index] = flat
+            continue
+        scratch, sizes, works = _post_bucket([shards[index] for index in bucket], group, device)
+        yield from _flattened(arrived, numels)
+        _finish(works, group)
+        arrived += zip(bucket, torch.split_with_sizes_copy(scratch, sizes, dim=1), strict=True)  # type: ignore[func-returns-value, call-overload]
+        _free(scratch)
+    yield from _flattened(arrived, numels)
     works = []
     for index in alone:
-        shard, numel, room = pieces[index]
-        room = reserve(shard, numel, ranks, device) if room is None else room
-        works += _post_to_peers(shard, room, group) if device.type == "cpu" else _post_all_gather(shard, room, group)
-        flats[index] = room if room.numel() == numel else room[:numel]
-    for work in works:
-        work.wait()
-    return flats
+        shard, numel = shards[index], numels[index]
+        room = rooms[index] if index in rooms else reserve(shard, numel, ranks, device)
+        if ranks == 1:
+            room.copy_(shard)
+        else:
+            works += (_post_to_peers if device.type == "cpu" else _post_all_gather)(shard, room, group)
+        arrived.append((index, room if room.numel() == numel else room[:numel]))
+    _finish(works, group)
+    yield from arrived
 
 
-def _copied(piece: Piece, device: torch.device) -> torch.Tensor:
-    shard, numel, room = piece
-    return (reserve(shard, numel, 1, device) if room is None else room).copy_(shard)
+def _flattened(arrived: list[tuple[int, torch.Tensor]], numels: Sequence[int]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Empties ``arrived``, whose tensors have a row from each rank."""
+    while arrived:
+        index, padded = arrived.pop()
+        has_padding = padded.numel() != numels[index]
+        padded.resize_(numels[index])  # flattens, and is cheaper than a view
+        yield index, padded.clone() if has_padding else padded
 
 
-def _gather_plan(pieces: Sequence[Piece], ranks: int, ceiling: int) -> Iterator[list[int]]:
+def _gather_plan(
+    shards: Sequence[torch.Tensor], numels: Sequence[int], ranks: int, ceiling: int
+) -> Iterator[list[int]]:
     """Buckets shrink as they go: an early one may use the room of parameters that have yet to arrive."""
-    sizes = [piece.shard.nbytes * ranks for piece in pieces]
+    sizes = [shard.nbytes * ranks for shard in shards]
     small = defaultdict(list)
-    for index, (shard, numel, _) in enumerate(pieces):
-        if 0 < numel * shard.itemsize < LARGE_BYTES:
+    for index, shard in enumerate(shards):
+        if 0 < numels[index] * shard.itemsize < LARGE_BYTES:
             small[shard.dtype].append(index)
         else:
             yield [index]
-    room = scratch_bytes(sum(sizes), ceiling) + sum(sizes[index] for members in small.values() for index in members)
+    room = scratch_bytes(sum(sizes), ceiling) + sum(sum(map(sizes.__getitem__, members)) for members in small.values())
     for members in small.values():
         while members:
             bucket = next(runs(members, sizes, min(room // 2, ceiling)))
             yield bucket
             members = members[len(bucket) :]
-            room -= sum(sizes[index] for index in bucket)
+            room -= sum(map(sizes.__getitem__, bucket))
 
 
-def _gather_bucket(pieces: list[Piece], group: Any, device: torch.device) -> list[torch.Tensor]:
-    shards = [piece.shard for piece in pieces]
-    sizes = [shard.numel() for shard in shards]
-    ranks = group.size()
-    scratch = shards[0].new_empty((ranks, sum(sizes)), device=device)
+def _post_bucket(
+    shards: list[torch.Tensor], group: Any, device: torch.device
+) -> tuple[torch.Tensor, list[int], list[Any]]:
+    """A buffer with a row for each rank, the shards' sizes, and the transfers that fill it."""
+    sizes = list(map(torch.Tensor.numel, shards))
+    scratch = shards[0].new_empty((group.size(), sum(sizes)), device=device)
     own = scratch[group.rank()]
     if device.type == "cpu" or all(shard.device == device for shard in shards):
         torch.cat(shards, out=own)
     else:
         torch._foreach_copy_(own.split(sizes), shards)
-    all_gather_flat(_bytes(scratch.view(-1)), _bytes(own), group=group)
-    flats: Any = list(torch.split_with_sizes_copy(scratch, sizes, dim=1))  # type: ignore[func-returns-value, call-overload]
-    _free(scratch)
-    for index, piece in enumerate(pieces):
-        flats[index].resize_(piece.numel)  # flattens, and is cheaper than a view
-        if sizes[index] * ranks != piece.numel:
-            flats[index] = flats[index].clone()  # sheds the padding
-    return flats
+    # A device's collective is ordered on its stream, and the host goes on anyway.
+    work = all_gather_flat(_bytes(scratch.view(-1)), _bytes(own), group=group, async_op=device.type == "cpu")
+    return scratch, sizes, [work] if device.type == "cpu" else []
 
 
 def _post_all_gather(shard: torch.Tensor, room: torch.Tensor, group: Any) -> list[Any]:
@@ -137,6 +143,13 @@ def _post_to_peers(shard: torch.Tensor, room: torch.Tensor, group: Any) -> list[
     return works
 
 
+def _finish(works: list[Any], group: Any) -> None:
+    """Gloo's sends and receives do not follow a time-out that was set after their group was made."""
+    timeout = comm.group_timeout(group) if works else None
+    for work in works:
+        work.wait(timeout)
+
+
 def broadcast(flats: Sequence[torch.Tensor], source: int, group: Any, limit: int) -> None:
     """Give every rank's ``flats`` the values that they have on the group's rank ``source``."""
     if group.size() == 1:
@@ -154,8 +167,7 @@ def broadcast(flats: Sequence[torch.Tensor], source: int, group: Any, limit: int
         if not sending:
             torch.split_with_sizes_copy(scratch, sizes, out=members)
         _free(scratch)
-    for work in works:
-        work.wait()
+    _finish(works, group)
 
 
 def _post_from(source: int, flat: torch.Tensor, group: Any) -> list[Any]:

@@ -66,6 +66,11 @@ def find(param: Sharded) -> GatheredParam | None:
     return _gathered.get(id(param))
 
 
+def find_all(params: Sequence[Sharded]) -> list[GatheredParam]:
+    """Of those that an open block has gathered."""
+    return [member for member in map(_gathered.get, map(id, params)) if member is not None] if _gathered else []
+
+
 def absorb_replacements(members: Sequence[GatheredParam]) -> str:
     misfits = [misfit for member in members if (misfit := member.absorb_replacement())]
     return f"rank {dist.get_rank()} {misfits[0]}" if misfits else ""
@@ -96,16 +101,18 @@ def load(
     members: Sequence[GatheredParam], process_group: dist.ProcessGroup, ceiling: int, rooms: Mapping[int, torch.Tensor]
 ) -> None:
     """Fill from the shards, since the engine's own copy may be rounded or quantized. Collective."""
-    plain, pieces = [], []
+    plain, shards = [], []
     for member in members:
-        param = member.param
-        if (shard := zero3_storage.plain_shard(param)) is None:
+        if (shard := zero3_storage.plain_shard(member.param)) is None:
             member.fill(zero3_storage.read_through_deepspeed(member.saved))
         else:
             plain.append(member)
-            pieces.append(buckets.Piece(shard, param.ds_numel, rooms.get(id(param))))
-    for member, flat in zip(plain, buckets.gather(pieces, process_group, accelerator_device(), ceiling), strict=True):
-        member.fill(flat)
+            shards.append(shard)
+    numels = [member.param.ds_numel for member in plain]
+    ids = [id(member.param) for member in plain] if rooms else []
+    reserved = {index: rooms[key] for index, key in enumerate(ids) if key in rooms}
+    for index, flat in buckets.gather(shards, numels, reserved, process_group, ceiling):
+        plain[index].fill(flat)
 
 
 def load_resident(members: Sequence[GatheredParam]) -> list[GatheredParam]:

@@ -108,7 +108,7 @@ class Transaction:
 
     def _enter(self) -> None:
         block = self.block
-        shared = [member for member in map(gathered_params.find, self._params) if member is not None]
+        shared = gathered_params.find_all(self._params)
         outer_writers = {member: writer for member in shared if (writer := open_blocks.innermost_writer(member))}
         block.is_local = not (self._will_vote or outer_writers or self._series is not None) and all(
             map(gathered_params.is_on_every_rank, self._params)
@@ -116,7 +116,7 @@ class Transaction:
         rooms = self._agree(shared, outer_writers)
         fresh = []
         for param in self._params:
-            if (member := gathered_params.find(param)) is None:
+            if not shared or (member := gathered_params.find(param)) is None:
                 fresh.append(member := GatheredParam(param))
                 member.take_from_engine()
             block.members[member] = None
@@ -141,7 +141,7 @@ class Transaction:
         try:
             problem = groups.problem or gathered_params.absorb_replacements(shared)
             for group, params in () if problem else groups.listed:
-                fresh = [param for param in params if gathered_params.find(param) is None]
+                fresh = [param for param in params if gathered_params.find(param) is None] if shared else params
                 rooms.update(gathered_params.reserve(fresh, group.size))
         except Exception as error:
             rooms.clear()

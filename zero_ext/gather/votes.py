@@ -85,6 +85,7 @@ class ShardGroup:
             _ranks_of[process_group] = tuple(dist.get_process_group_ranks(process_group))
         self.ranks = _ranks_of[process_group]
         self.size = len(self.ranks)
+        self._side_channel: comm.Group | None = None
 
     def leads_open_block(self) -> bool:
         owed = self._history().owed
@@ -134,9 +135,10 @@ class ShardGroup:
 
     def _channel(self) -> comm.Group:
         try:
-            return comm.group(self.ranks, "GatheredParameters")
+            self._side_channel = self._side_channel or comm.group(self.ranks, "GatheredParameters")
         except comm.CommError as error:
             raise GatherError(str(error)) from None
+        return self._side_channel
 
     def _history(self) -> _History:
         channel = self._channel()

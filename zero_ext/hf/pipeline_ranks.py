@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from zero_ext import comm
+from zero_ext.gather import buckets
 
 
 class _Form(NamedTuple):
@@ -35,9 +36,9 @@ class PipelineRanks:
                     pickle.loads(message),
                     is_leaf=_is_form,
                 )
-            for leaf in tree_leaves(entries):
-                if isinstance(leaf, torch.Tensor) and leaf.numel():
-                    dist.broadcast(leaf.view(-1).view(torch.uint8), rank, self._group)
+            tensors = [leaf for leaf in tree_leaves(entries) if isinstance(leaf, torch.Tensor) and leaf.numel()]
+            flats = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+            buckets.broadcast(flats, dist.get_group_rank(self._group, rank), self._group, limit=0)
             everyone.update(entries)
         return everyone
 
