@@ -13,7 +13,7 @@ from zero_ext.memory.allocators import NAMES, Allocator
 from zero_ext.memory.background_vote import BackgroundVote
 from zero_ext.memory.pressure import BackOff, Gauge
 
-VOTE_PERIOD_SECONDS = 0.2
+VOTE_PERIOD_SECONDS = 1.0
 """Fast steps share one vote, so that its cost stays a small part of this time."""
 MOST_STEPS_BETWEEN_VOTES = 100
 

@@ -3,6 +3,7 @@
 import functools
 import mmap
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -29,6 +30,7 @@ _LAYOUTS = {
     ),
     "cgroup2": _Layout(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
 }
+_MEMINFO = re.compile(rb"MemTotal: *(?P<total>\d+) kB\n.*\nMemAvailable: *(?P<available>[1-9]\d*) kB")
 
 
 def resident_bytes() -> int:
@@ -42,18 +44,26 @@ def anonymous_bytes() -> int:
 
 
 def _resident_and_shared() -> tuple[int, int]:
-    if (descriptor := _open_page_counts(os.getpid())) is None:
+    if not (counts := _read("/proc/self/statm")):
         return psutil.Process().memory_info().rss, 0
-    resident, shared = os.pread(descriptor, 256, 0).split()[1:3]
+    resident, shared = counts.split()[1:3]
     return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
 
 
-@functools.cache
-def _open_page_counts(pid: int) -> int | None:
-    """psutil opens this file for every reading, which would be a quarter of the watch's cost."""
+def _read(path: str) -> bytes:
+    """One of the kernel's small files, or nothing if it cannot be read."""
     try:
-        return os.open("/proc/self/statm", os.O_RDONLY)
+        return b"" if (descriptor := _opened(path, os.getpid())) is None else os.pread(descriptor, 8192, 0)
     except OSError:
+        return b""
+
+
+@functools.cache
+def _opened(path: str, pid: int) -> int | None:
+    """It stays open, since opening it takes longer than reading it, and the step hook reads often."""
+    try:
+        return os.open(path, os.O_RDONLY)
+    except (FileNotFoundError, PermissionError):
         return None
 
 
@@ -65,12 +75,20 @@ class HostMemory:
             self._groups = []
 
     def headroom(self) -> Headroom:
-        machine = psutil.virtual_memory()
-        limited = (_group_headroom(folder, layout, machine.total) for folder, layout in self._groups)
-        return min([Headroom(machine.available, machine.total), *filter(None, limited)])
+        least = machine = _machine_headroom()
+        for folder, layout in self._groups:
+            least = min(least, _group_headroom(folder, layout, machine.total) or least)
+        return least
 
 
-def _control_groups(proc: Path) -> Iterator[tuple[Path, _Layout]]:
+def _machine_headroom() -> Headroom:
+    if found := _MEMINFO.match(_read("/proc/meminfo")):
+        return Headroom(int(found["available"]) * 1024, int(found["total"]) * 1024)
+    machine = psutil.virtual_memory()
+    return Headroom(machine.available, machine.total)
+
+
+def _control_groups(proc: Path) -> Iterator[tuple[str, _Layout]]:
     """The folders of the process's memory group and of its ancestors, any of which may set a limit."""
     memberships = {}
     for line in (proc / "cgroup").read_text().splitlines():
@@ -87,26 +105,21 @@ def _control_groups(proc: Path) -> Iterator[tuple[Path, _Layout]]:
             inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
             for folder in (Path(mount_point, part) for part in (inside, *inside.parents)):
                 if (folder / _LAYOUTS[kind].usage).exists():
-                    yield folder, _LAYOUTS[kind]
+                    yield str(folder), _LAYOUTS[kind]
 
 
-def _group_headroom(folder: Path, layout: _Layout, machine_total: int) -> Headroom | None:
+def _group_headroom(folder: str, layout: _Layout, machine_total: int) -> Headroom | None:
     """None for a group with no limit. Limits are read each time, since a running container can be resized."""
-    limit = min(_number_in(folder / name) or machine_total for name in layout.limits)
+    limit = min(_number_in(f"{folder}/{name}") or machine_total for name in layout.limits)
     if limit >= machine_total:
         return None
-    try:
-        statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    except (OSError, ValueError):
-        statistics = {}
+    statistics = dict(line.partition(" ")[::2] for line in _read(f"{folder}/memory.stat").decode().splitlines())
     # The usage includes cached files, which the kernel drops before it kills anything.
-    used = _number_in(folder / layout.usage) - sum(int(statistics.get(name, 0)) for name in layout.page_cache)
+    page_cache = sum(int(statistics.get(name, 0)) for name in layout.page_cache)
+    used = _number_in(f"{folder}/{layout.usage}") - page_cache
     return Headroom(max(limit - used, 0), limit)
 
 
-def _number_in(path: Path) -> int:
+def _number_in(path: str) -> int:
     """Zero if the file is missing or says ``max``."""
-    try:
-        return int(path.read_text())
-    except (OSError, ValueError):
-        return 0
+    return int(text) if (text := _read(path).strip()).isdigit() else 0
