@@ -44,6 +44,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C": "_current_graph_task_id",
         "torch:Tensor": "_post_accumulate_grad_hooks _values",
         "torch:UntypedStorage": "_cdata",
+        "torch.autograd:Variable": "_execution_engine",
         "torch.distributed:ProcessGroup": "_get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
         "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
@@ -55,7 +56,6 @@ NAMES: dict[str, dict[str, str]] = {
         _PARTITION: "Init._partition",
         _ZERO_3: "_optimizer_states_and_gradient_swap_in _swappable_optimizer_subgroup _writeback_swap_state "
         "_z3_optimizer get_param_id grad_position",
-        "torch.autograd:Variable": "_execution_engine",
     },
     "checkpointing": {
         _ENGINE: "_commit_decoupled_checkpoint _load_checkpoint _load_zero_checkpoint _save_checkpoint "
@@ -67,7 +67,8 @@ NAMES: dict[str, dict[str, str]] = {
     },
     "pipeline engine": {
         _ENGINE: "_backward_epilogue _backward_prologue _copy_recovery_script _curr_ckpt_path _get_buffer_names "
-        "_get_ckpt_name _global_grad_norm _running_engine_backward clip_fp32_gradients",
+        "_forward_epilogue _forward_prologue _get_ckpt_name _global_grad_norm _running_engine_backward "
+        "clip_fp32_gradients",
         _PIPELINE_ENGINE: "_INSTRUCTION_MAP _aggregate_total_loss _exec_backward_pass _exec_forward_pass "
         "_exec_load_micro_batch _exec_optimizer_step _exec_recv_activations _exec_recv_grads _exec_reduce_grads "
         "_exec_reduce_tied_grads _exec_schedule _exec_send_activations _exec_send_grads _force_grad_boundary "

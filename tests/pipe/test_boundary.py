@@ -71,6 +71,12 @@ def test_a_repeated_tensor_a_size_and_a_conjugate():
     assert first is second and first.tolist() == [1 - 2j] and type(size) is torch.Size
 
 
+def test_tensors_whose_memory_does_not_hold_their_values():
+    negated, zeros = torch.tensor([1 + 2j]).conj().imag, torch._efficientzerotensor(3)
+    arrived = round_trip((negated, zeros, torch.tensor(4.0).expand(2), torch.arange(6)[3:]))
+    assert [tensor.tolist() for tensor in arrived] == [[-2], [0, 0, 0], [4, 4], [3, 4, 5]]
+
+
 def nest(depth):
     return [nest(depth - 1)] if depth else 0
 
@@ -80,6 +86,7 @@ def nest(depth):
     [
         ({"a": (1, object())}, r"Stage 0: output\['a'\]\[1\] is a builtins.object"),
         ([torch.eye(2).to_sparse()], r"output\[0\] is not a plain dense tensor"),
+        (torch.empty(2, device="meta"), "output is not a plain dense tensor"),
         (collections.namedtuple("Local", "x")(1), "no module exports"),
         (nest(40), "nested more than 32 deep"),
         ([0] * 1025, r"output\[1024\] is past the limit of 1024"),

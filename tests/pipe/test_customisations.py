@@ -1,10 +1,12 @@
 """What a script changes in DeepSpeed's pipeline is honoured, or named."""
 
+import contextvars
 import functools
 from unittest import mock
 
 import deepspeed
 import pytest
+import torch
 from deepspeed.runtime.pipe import schedule
 
 import zero_ext
@@ -104,3 +106,34 @@ def test_a_module_of_the_users_own():
     trial.engine.module.register_forward_hook(lambda *_: hooked.append(1))
     trial.step()
     assert trial.engine.module.calls == len(hooked) == 2 * trial.count
+
+
+@pytest.mark.quick
+@on_ranks(2)
+def test_deepspeeds_forward_hooks_stay_where_they_have_work():
+    assert not Trial().engine.module._forward_pre_hooks
+
+    timed = Trial(config={"wall_clock_breakdown": True, "steps_per_print": 100})
+    timed.step()
+    assert timed.engine.timers(timed.engine.engine_timers.forward_timers[0]).elapsed(reset=False) > 0
+
+    arrived, trial = [], Trial(precision="fp16", config={"fp16": {"enabled": True, "auto_cast": True}})
+    trial.engine.module.register_forward_pre_hook(lambda _, inputs: arrived.append(inputs[0].dtype))
+    trial.engine.module.forward = lambda inputs: inputs
+    trial.engine.module(torch.ones(1))
+    assert arrived == [torch.float16]
+
+    with mock.patch.object(deepspeed.DeepSpeedEngine, "_forward_epilogue") as epilogue:
+        trial = Trial()
+        trial.step()
+    assert epilogue.call_count == trial.count
+
+
+@on_ranks(2)
+def test_a_backward_pass_sees_the_callers_context_variables():
+    trial, setting, seen = Trial(), contextvars.ContextVar("setting"), []
+    next(trial.engine.module.parameters()).register_hook(lambda _: seen.append(setting.get(None)))
+    trial.step()
+    setting.set("on")
+    trial.step()
+    assert seen == [None] * trial.count + ["on"] * trial.count

@@ -11,7 +11,7 @@ from torch import nn
 import zero_ext
 from tests.harness import Storages, on_ranks
 from tests.pipe.trial import VOCAB, Trial, token_loss, tokens
-from zero_ext import SplitFetch, WholeBatch
+from zero_ext import SplitFetch, WholeBatch, comm
 
 both_shapes = pytest.mark.parametrize("schedule", ["1f1b", "dualpipev"])
 
@@ -188,3 +188,15 @@ def test_a_model_that_returns_its_own_loss():
     trial = Trial(layers=lambda _: [nn.Embedding(VOCAB, 4), nn.Linear(4, 4), nn.Linear(4, 4), Energy()], loss_fn=None)
     trial.loss_fn = lambda loss, _: loss
     trial.step()
+
+
+@on_ranks(2)
+def test_the_loss_stage_fetches_while_the_pipeline_fills():
+    """The first stage waits until the loss stage is fetching, so that cannot come after its first input."""
+    trial, gate = Trial(), comm.world("the test's gate")
+
+    def meeting_first(batches):
+        gate.max()
+        yield from batches
+
+    trial.step(feed=meeting_first)

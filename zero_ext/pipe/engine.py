@@ -17,19 +17,20 @@ from zero_ext.config import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError
 from zero_ext.frozen import FrozenParameters
 from zero_ext.patching import overridden
-from zero_ext.pipe import customisations, module_tree, reporting, stock, support
+from zero_ext.pipe import customisations, reporting, stock, support
 from zero_ext.pipe.checkpoint.methods import CheckpointMethods
 from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
 from zero_ext.pipe.experts import survey_experts
 from zero_ext.pipe.module import placement_of
+from zero_ext.pipe.module_tree import ModuleTree
 from zero_ext.pipe.optim import norm
 from zero_ext.pipe.optim.gradients import WholeGradients, tied_across_ranks
 from zero_ext.pipe.optim.sharded_gradients import MicroBatchReduction, StepReduction
 from zero_ext.pipe.optim.sharded_state import ShardedState
 from zero_ext.pipe.optim.tied_hooks import TiedHookCheck
 from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.plan.lowering import Program
-from zero_ext.pipe.plan.program import PlanOptions, proven_program
+from zero_ext.pipe.plan.program import PlanOptions
+from zero_ext.pipe.plan.routes import RoutedProgram, routed_program
 from zero_ext.pipe.runtime import results, saved_tensors, split
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
@@ -42,6 +43,8 @@ from zero_ext.pipe.runtime.wiring import Wiring, connect
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, and those of all replicas
 
+_PLAIN_VALUES = frozenset((type(None), bool, int, float, torch.Tensor, type(iter([]))))
+
 
 class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     """DeepSpeed's pipeline engine on another executor. ``initialize`` builds it."""
@@ -52,7 +55,9 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     def __init__(
         self, *args: Any, settings: PipelineSettings | None = None, verify: Verify | None = None, **kwargs: Any
     ) -> None:
+        self._tree = ModuleTree()
         stock.construct(self, *args, **kwargs)
+        stock.remove_idle_forward_hooks(self)
         self._settings = settings or parse_section(self.config.get("zero_ext", {})).pipeline
         self._frozen = FrozenParameters(self)
         self._tied_hooks = TiedHookCheck()
@@ -73,6 +78,13 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self._consensus = Consensus(self.clock, self.grid.data_parallel_id, independent)
         self.set_schedule(support.schedule_for(self.module, self._settings), self._settings.reduce)
         self._customisations.check(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A step sets many counters and flags, and a module's search for parameters among them is slow."""
+        if type(value) in _PLAIN_VALUES and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def set_schedule(self, name: str, reduce: str | None = None) -> None:
         """Between steps, on every rank: change to another schedule for this placement, or to another ``reduce``."""
@@ -160,7 +172,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         (customisations.clipping() or norm.clip_unwrapped)(self)
 
     def zero_grad(self) -> None:
-        module_tree.clear_gradients(self.module)
+        self._tree.clear_gradients(self.module)
 
     def destroy(self) -> None:
         """Also breaks the engine's references to itself, so that ``del`` frees it without the collector."""
@@ -179,7 +191,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self._customisations.check(self)
 
     def _train(self, data: Any, num_micro_batches: int, interrupt: DeferredInterrupt) -> None:
-        module_tree.set_training(self.module)
+        self._tree.set_training(self.module)
         self.timers("train_batch").start()
         feed = self._feed(data, num_micro_batches, self.batch_fn)
         if self.budget is not None:
@@ -228,11 +240,11 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         """Of the largest first micro-batch on any replica. One without targets gives way to the batch size."""
         return self._wiring.stage_peers.max(int(count))[0] or self.micro_batch_size * 1024
 
-    def _program(self, name: str, num_micro_batches: int) -> Program:
+    def _program(self, name: str, num_micro_batches: int) -> RoutedProgram:
         gathers = self.zero_optimization_partition_weights()
         once = self._sharded is not None and self.reduce_mode == "step"
         options = PlanOptions(self._settings.overlap, split_backward=once or not gathers, gather_once=once)
-        return proven_program(name, self._wiring.placement, num_micro_batches, self.stage_id, options)
+        return routed_program(name, self._wiring.placement, num_micro_batches, self.stage_id, options)
 
     def _feed(self, data: Any, num_micro_batches: int, batch_fn: Any) -> Feed:
         ends = {Part.INPUTS: 0, Part.LABELS: self._wiring.placement.stages - 1}
@@ -251,9 +263,12 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         """Through the module, for its hooks, but not through ``DeepSpeedEngine.forward``, which scales gradients."""
         if training and self.budget is not None:
             self.budget.before_forward(stage, inputs)
-        casts = self.torch_autocast_enabled() or torch.is_autocast_enabled()
-        with overridden(self.module, forward=forward), autocast_if_enabled(self) if casts else nullcontext():
-            return self.module(inputs)
+        module = self.module
+        with overridden(module, forward=forward):
+            if not (self.torch_autocast_enabled() or torch.is_autocast_enabled()):
+                return module(inputs)
+            with autocast_if_enabled(self):
+                return module(inputs)
 
     def _run(self, wiring: Wiring, step: Step, summarise: Summarise, shares: bool) -> tuple[Any, Any]:
         """Run the micro-batches and agree on the outcome. Returns the summary, and the logits.

@@ -1,5 +1,6 @@
 """DeepSpeed's own pipeline engines, and what it takes to build on them."""
 
+import inspect
 import types
 from typing import Any
 
@@ -41,6 +42,33 @@ def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
     PipelineEngine.__init__(engine, *args, **kwargs)
 
 
+def remove_idle_forward_hooks(engine: Any) -> None:
+    """DeepSpeed hooks the model for a few features. Where none is on, the hooks only cost each pass a layer's time."""
+    has_work = (
+        engine.wall_clock_breakdown()
+        or engine.memory_breakdown()
+        or engine.flops_profiler_enabled()
+        or engine.random_ltd_enabled()
+        or engine.zero_optimization_partition_weights()
+        or engine.fp16_auto_cast()
+        or engine.config.get("compression_training")
+        or compat.installed() > compat.NEWEST  # which may have features that are not listed here
+    )
+    if not has_work and all(_is_deepspeeds(engine, name) for name in ("_forward_prologue", "_forward_epilogue")):
+        _remove_forward_hooks(engine)
+
+
+def _is_deepspeeds(engine: Any, method: str) -> bool:
+    code = getattr(getattr(engine, method), "__code__", None)
+    return code is not None and code.co_filename == inspect.getfile(DeepSpeedEngine)
+
+
+def _remove_forward_hooks(engine: Any) -> None:
+    for name in ("module_forward_pre_hook", "module_forward_post_hook"):
+        if hook := vars(engine).get(name):
+            hook.remove()
+
+
 def computes_in_fp16(engine: Any) -> bool:
     return engine.fp16_enabled() or (engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16)
 
@@ -56,9 +84,7 @@ def break_cycles(engine: Any) -> None:
     for name, value in list(vars(engine).items()):
         if isinstance(value, types.FunctionType) and any(_holds(cell, engine) for cell in value.__closure__ or ()):
             delattr(engine, name)
-    for name in ("module_forward_pre_hook", "module_forward_post_hook"):  # older releases leave these
-        if hook := vars(engine).get(name):
-            hook.remove()
+    _remove_forward_hooks(engine)  # older releases leave these
     if timer := vars(engine).get("batch_timer"):
         timer.logging = None
     optimizer: Any = vars(engine).get("optimizer")

@@ -1,6 +1,6 @@
 """A pipeline's gradients between the backward passes and the optimizer step, for each of DeepSpeed's optimizers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -33,8 +33,13 @@ def tied_across_ranks(engine: Any) -> list[tuple[Any, Any]]:
 class WholeGradients:
     """One step under ZeRO-0 or ZeRO-1: gradients add up on each rank, and are reduced once at the end."""
 
+    has_collectives_in_passes = False  # if true, each pass runs within ``around_pass``
+
     def __init__(self, engine: Any) -> None:
         self._engine = engine
+        self._keeps_books = (
+            isinstance(engine.optimizer, ZeROOptimizer) or engine.wall_clock_breakdown() or engine.memory_breakdown()
+        )
 
     @property
     def is_broken(self) -> bool:
@@ -44,16 +49,12 @@ class WholeGradients:
     def whole_step(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def around_pass(self, action: Any, stage: Any, graph: Any) -> AbstractContextManager[None]:
-        """The collectives of a pass. They take place even if the pass fails or is skipped."""
-        return nullcontext()
-
-    def around_backward(self) -> AbstractContextManager[None]:
-        engine = self._engine
-        needed = (
-            isinstance(engine.optimizer, ZeROOptimizer) or engine.wall_clock_breakdown() or engine.memory_breakdown()
-        )
-        return backward_pass(engine) if needed else nullcontext()
+    def backward(self, run: Callable[[float], None], scale: float) -> None:
+        if self._keeps_books:
+            with backward_pass(self._engine):
+                run(scale)
+        else:
+            run(scale)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:
         engine, optimizer = self._engine, self._engine.optimizer

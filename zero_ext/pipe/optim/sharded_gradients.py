@@ -5,7 +5,7 @@ that is tied across stages is sharded differently on each, so it is summed whole
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -36,8 +36,8 @@ class StepReduction(WholeGradients):
     def whole_step(self) -> AbstractContextManager[None]:
         return self._weights.in_charge() if self._weights else nullcontext()
 
-    def around_backward(self) -> AbstractContextManager[None]:
-        return nullcontext()
+    def backward(self, run: Callable[[float], None], scale: float) -> None:
+        run(scale)
 
     def around_update(self) -> AbstractContextManager[None]:
         # Under autocast, a coalesced gather would round the weights.
@@ -137,6 +137,8 @@ class StepReduction(WholeGradients):
 class MicroBatchReduction(StepReduction):
     """Every pass gathers unit by unit, and every backward pass reduces so. Only shards outlive a pass."""
 
+    has_collectives_in_passes = True
+
     def __init__(self, engine: Any, state: ShardedState, training: bool) -> None:
         super().__init__(engine, state, training)
         self._sweep: Sweep | None = None
@@ -147,6 +149,7 @@ class MicroBatchReduction(StepReduction):
         return self._sweep is not None and self._sweep.is_broken
 
     def around_pass(self, action: Action, stage: Stage, graph: StageGraph) -> AbstractContextManager[None]:
+        """The collectives of a pass. They take place even if the pass fails or is skipped."""
         if action.kind is F:
             return self._forward(action, stage, graph)
         # What an input pass finds stays in the stash, for the round of the next weight pass.

@@ -14,6 +14,7 @@ from zero_ext.errors import ZeroExtError
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
+ONE_TENSOR = ["tensor", 0]  # the commonest description
 
 _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch.Size}
@@ -27,6 +28,8 @@ class BoundaryError(ZeroExtError, TypeError):
 
 def take_apart(value: Any, owner: str, root: str = "output") -> tuple[Any, list[torch.Tensor]]:
     """The description of ``value`` and its distinct tensors. ``owner`` and ``root`` name it in errors."""
+    if type(value) is torch.Tensor and _is_dense(value):
+        return ONE_TENSOR, [value]
     walk = _Walk(owner)
     return walk.describe(value, root, 0), walk.tensors
 
@@ -34,9 +37,9 @@ def take_apart(value: Any, owner: str, root: str = "output") -> tuple[Any, list[
 def put_together(description: Any, tensors: list[Any]) -> Any:
     if not isinstance(description, list):
         return description
+    if description[0] == "tensor":
+        return tensors[description[1]]
     tag, *parts = description
-    if tag == "tensor":
-        return tensors[parts[0]]
     items = [put_together(part, tensors) for part in parts]
     if tag == "complex":
         return complex(*items)
@@ -59,6 +62,10 @@ def _named_tuple(module: str, name: str) -> Any:
             "Define it under that name at the top of a module that every rank imports."
         )
     return kind
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 
 
 class _Walk:
@@ -101,8 +108,7 @@ class _Walk:
             return ["complex", value.real, value.imag]
         if not isinstance(value, torch.Tensor):
             raise self._refusal(path, f"is a {type(value).__module__}.{type(value).__qualname__}")
-        wrapped = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if value.layout is not torch.strided or value.is_quantized or value.is_nested or value.is_meta or wrapped:
+        if not _is_dense(value) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             raise self._refusal(path, "is not a plain dense tensor")
         if self._indices.setdefault(id(value), len(self.tensors)) == len(self.tensors):
             self.tensors.append(value)

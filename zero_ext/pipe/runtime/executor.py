@@ -8,8 +8,7 @@ ZeRO's gathers and reductions.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,7 +16,8 @@ from zero_ext import holdings
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.data import Feed, Part
 from zero_ext.pipe.loss import LossSum
-from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message, Program, made_by, needed_by
+from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message
+from zero_ext.pipe.plan.routes import Fetch, RoutedAction, RoutedProgram
 from zero_ext.pipe.plan.schedules import Action, B, F, I, W
 from zero_ext.pipe.runtime import boundary, wire
 from zero_ext.pipe.runtime.backward import StageGraph
@@ -31,8 +31,7 @@ from zero_ext.pipe.runtime.wiring import Wiring
 _ACTIVITIES = {F: Activity.FORWARD, B: Activity.BACKWARD, I: Activity.INPUT_BACKWARD, W: Activity.WEIGHT_BACKWARD}
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """What belongs to one step."""
 
     training: bool
@@ -51,14 +50,14 @@ holdings.register("micro-batches in flight", lambda: [line for executor in _runn
 class Executor:
     def __init__(self, wiring: Wiring, step: Step) -> None:
         self._wiring, self._step, self._clock = wiring, step, wiring.clock
-        self._stages = wiring.placement.stages
+        self._last_stage = wiring.placement.stages - 1
         self._graphs: dict[tuple[int, int], StageGraph] = {}
         self._mail: dict[Message, Any] = {}
         self._peers_dropped = False
         self.dropped = False
         self.failure: Failure | None = None
 
-    def run(self, program: Program) -> None:
+    def run(self, program: RoutedProgram) -> None:
         """Raises only for a failure that cannot be recovered from; any other is left in ``failure``."""
         transport, gradients = self._wiring.transport, self._step.gradients
         transport.begin(self._step.training, self.fail)
@@ -66,14 +65,16 @@ class Executor:
         try:
             with gradients.whole_step():
                 for item in program:
-                    if isinstance(item, Action):
+                    if type(item) is RoutedAction:
                         self._act(item)
-                    elif isinstance(item, Exchange | Expect):
-                        self._exchange(item)
+                    elif type(item) is Exchange:
+                        transport.exchange(item, self._take_outgoing)
+                    elif type(item) is Fetch:
+                        self._fetch(item.action)
+                    elif type(item) is Expect:
+                        transport.expect(item)
                     else:
-                        gathers = isinstance(item, Gather)
-                        self._clock.begin(Activity.GATHER if gathers else Activity.REDUCTION, item.stage, None)
-                        (gradients.gather if gathers else gradients.reduce)(item.stage)
+                        self._gather_or_reduce(item)
             transport.finish()
         except BaseException as error:
             holdings.before_release(error)
@@ -104,45 +105,46 @@ class Executor:
         self._step.losses.discard()
         self._wiring.transport.discard_arrivals()
 
-    def _exchange(self, item: Exchange | Expect) -> None:
-        if isinstance(item, Expect):
-            self._wiring.transport.expect(item)
-        else:
-            self._wiring.transport.exchange(item, self._take_outgoing)
+    def _gather_or_reduce(self, item: Any) -> None:
+        gathers, gradients = isinstance(item, Gather), self._step.gradients
+        self._clock.begin(Activity.GATHER if gathers else Activity.REDUCTION, item.stage, None)
+        (gradients.gather if gathers else gradients.reduce)(item.stage)
 
     def _take_outgoing(self, message: Message) -> wire.PackedMessage | None:
         return None if self.dropped else self._mail.pop(message)
 
-    def _act(self, action: Action) -> None:
-        kind, index, micro_batch = action
+    def _act(self, routed: RoutedAction) -> None:
+        kind, index, micro_batch = action = routed.action
         wiring, step = self._wiring, self._step
-        self._collect(action)
+        if routed.needs is not None and routed.sender is not None:
+            self._mail[routed.needs] = wiring.transport.collect(routed.needs, routed.sender)
+            if self._mail[routed.needs] is None or self.dropped:
+                self._drop()
         if step.interrupt.is_pending and not self.dropped:
             self.fail(KeyboardInterrupt())
         if kind is F:
-            for part in step.feed.parts_to_draw(index == 0, index == self._stages - 1):
-                self._load(action, part)
             graph = StageGraph()
             if step.training and not self.dropped:
                 self._graphs[index, micro_batch] = graph
         else:
-            if index == self._stages - 1:
+            if index == self._last_stage:
                 step.losses.settle_scale()
             graph = self._graphs.get((index, micro_batch)) or StageGraph()
-        self._agree_with_peers()
+        if has_peers := wiring.pass_peers is not None:
+            self._agree_with_peers()
         self._clock.begin(_ACTIVITIES[kind], index, micro_batch)
         work = self._forward if kind is F else self._backward
-        with step.gradients.around_pass(action, wiring.stages[index], graph):
-            self._attempt(wiring.pass_peers is not None, work, action, graph)
+        if step.gradients.has_collectives_in_passes:
+            with step.gradients.around_pass(action, wiring.stages[index], graph):
+                self._attempt(has_peers, work, routed, graph)
+        else:
+            self._attempt(has_peers, work, routed, graph)
 
-    def _collect(self, action: Action) -> None:
-        if (message := needed_by(action, self._stages)) is None:
-            return
-        sender = self._wiring.placement.rank_of(action.stage + (1 if message.is_gradient else -1))
-        if sender != self._wiring.rank:
-            self._mail[message] = self._wiring.transport.collect(message, sender)
-            if self._mail[message] is None or self.dropped:
-                self._drop()
+    def _fetch(self, action: Action) -> None:
+        if self._step.interrupt.is_pending and not self.dropped:
+            self.fail(KeyboardInterrupt())
+        for part in self._step.feed.parts_to_draw(action.stage == 0, action.stage == self._last_stage):
+            self._load(action, part)
 
     def _load(self, action: Action, part: Part) -> None:
         feed = self._step.feed
@@ -171,19 +173,19 @@ class Executor:
                     raise
                 self.fail(error)
 
-    def _forward(self, action: Action, graph: StageGraph) -> None:
-        step, stage = self._step, self._wiring.stages[action.stage]
-        if action.stage != self._stages - 1:
-            outputs = step.call_stage(stage, stage.forward, self._inputs(action, graph))
-            self._post(action, graph.end_in_outputs(*boundary.take_apart(outputs, f"Stage {action.stage}")))
+    def _forward(self, routed: RoutedAction, graph: StageGraph) -> None:
+        step, stage = self._step, self._wiring.stages[routed.action.stage]
+        if routed.makes is not None:
+            outputs = step.call_stage(stage, stage.forward, self._inputs(routed, graph))
+            self._post(routed, graph.end_in_outputs(*boundary.take_apart(outputs, stage.name)))
             return
         if step.losses.computes_loss:
             labels, keep = step.feed.take(Part.LABELS), step.losses.keeps_logits
             with_loss = functools.partial(stage.forward_with_loss, labels=labels, keep_outputs=keep)
-            loss, outputs = step.call_stage(stage, with_loss, self._inputs(action, graph))
+            loss, outputs = step.call_stage(stage, with_loss, self._inputs(routed, graph))
         else:
             step.feed.take(Part.LABELS)
-            loss = outputs = step.call_stage(stage, stage.forward, self._inputs(action, graph))
+            loss = outputs = step.call_stage(stage, stage.forward, self._inputs(routed, graph))
         self._clock.begin_loss()
         if step.training:
             loss = loss._replace(total=_scalar(loss.total)) if isinstance(loss, LossSum) else _scalar(loss)
@@ -191,41 +193,38 @@ class Executor:
                 graph.end_in(step.gradients.scaled(trainable))
         step.losses.add(loss, outputs)
 
-    def _inputs(self, action: Action, graph: StageGraph) -> Any:
-        if action.stage == 0:
+    def _inputs(self, routed: RoutedAction, graph: StageGraph) -> Any:
+        if routed.needs is None:
             return self._step.feed.take(Part.INPUTS)
-        received = self._open(action)
+        received = self._open(routed.needs)
         return boundary.put_together(received.description, graph.begin(received))
 
-    def _backward(self, action: Action, graph: StageGraph) -> None:
-        kind, index, micro_batch = action
-        is_last = index == self._stages - 1
-        if kind is not W and not is_last:
-            graph.give(self._open(action))
+    def _backward(self, routed: RoutedAction, graph: StageGraph) -> None:
+        kind, index, micro_batch = routed.action
+        if routed.needs is not None:
+            graph.give(self._open(routed.needs))
+        losses, gradients = self._step.losses, self._step.gradients
         run = graph.backward if kind is B else graph.backward_to_weights if kind is W else graph.backward_to_inputs
-        with self._step.gradients.around_backward():
-            run(self._step.losses.scale / self._step.losses.num_micro_batches if is_last else 1.0)
-        if kind is not W and index != 0:
-            self._post(action, graph.take_input_gradients())
+        gradients.backward(run, losses.scale / losses.num_micro_batches if index == self._last_stage else 1.0)
+        if routed.makes is not None:
+            self._post(routed, graph.take_input_gradients())
         if kind is not I:
             del self._graphs[index, micro_batch]
 
-    def _open(self, action: Action) -> wire.StageIO:
-        message, replicated = needed_by(action, self._stages), self._wiring.replicated
-        assert message is not None
-        mail = self._mail.pop(message)
-        if isinstance(mail, wire.PackedMessage):
+    def _open(self, message: Message) -> wire.StageIO:
+        mail, replicated = self._mail.pop(message), self._wiring.replicated
+        if type(mail) is wire.PackedMessage:
             return wire.unpack(mail, self._wiring.device, replicated and replicated.group)
         return mail
 
-    def _post(self, action: Action, produced: wire.StageIO) -> None:
-        wiring, message = self._wiring, made_by(action, self._stages)
+    def _post(self, routed: RoutedAction, produced: wire.StageIO) -> None:
+        wiring, message = self._wiring, routed.makes
         assert message is not None
-        if wiring.placement.rank_of(message.stage) == wiring.rank:
-            self._mail[message] = produced
-        else:
+        if routed.leaves_rank:
             group = wiring.replicated and wiring.replicated.group_sharing(message, produced.tensors)
-            self._mail[message] = wire.pack(produced, wiring.device, group, f"Stage {action.stage}")
+            self._mail[message] = wire.pack(produced, wiring.device, group, wiring.stages[routed.action.stage].name)
+        else:
+            self._mail[message] = produced
 
 
 def _scalar(loss: Any) -> torch.Tensor:

@@ -131,7 +131,7 @@ def _widened(value: Any) -> Any:
 def _add_into(total: Any, value: Any) -> None:
     if total is None:
         return
-    value = torch.as_tensor(value).detach()
+    value = (value if isinstance(value, torch.Tensor) else torch.as_tensor(value)).detach()
     if value.shape != total.shape:
         raise ZeroExtError(
             f"Results of shapes {tuple(total.shape)} and {tuple(value.shape)} cannot be averaged over micro-batches. "

@@ -21,7 +21,7 @@ class Stage(abc.ABC):
     """A module that has ``build_stages()`` gives the engine stages of its own kind."""
 
     def __init__(self, index: int, layers: range) -> None:
-        self.index, self.layers = index, layers
+        self.index, self.layers, self.name = index, layers, f"Stage {index}"
         self.recomputed: frozenset[int] = frozenset()  # may change between two forward passes
         self.enter_unit: Callable[[int], None] = _nothing_to_gather
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
@@ -114,19 +114,20 @@ class LayerStage(Stage):
     def _run(self, value: Any, fused_head: Callable[[Any], Any] | None) -> Any:
         """``fused_head`` runs in place of the last layer. It holds no logits, so it needs no checkpoint."""
         module, segments = self._module, self._current_segments()
-        module.micro_offset += 1
+        vars(module)["micro_offset"] += 1  # past Module.__setattr__, which would cost as much as a small layer
         seed = module.base_seed * (module.micro_offset + 1) if module.seed_layers else None
         stop = len(self._functions) - (fused_head is not None)
         for position, (span, checkpointed) in enumerate(segments):
             self.enter_unit(position)
-            span = range(span.start, min(span.stop, stop))
+            if span.stop > stop:
+                span = range(span.start, stop)
             if self._interval and isinstance(value, tuple):  # as DeepSpeed hands a tuple to a checkpoint
                 value = value[0] if len(value) == 1 else value
             if span and checkpointed:
                 value = checkpoint_function(module)(functools.partial(self._run_layers, span, seed), value)
                 continue
             for offset in span:
-                value = self.run_layer(self.layers[offset], self._run_layers, (offset,), seed, value)
+                value = self.run_layer(self.layers[offset], self._run_one, offset, seed, value)
         if fused_head is None:
             return value
         self._announce(stop, seed)
@@ -135,12 +136,14 @@ class LayerStage(Stage):
 
     def _run_layers(self, span: Iterable[int], seed: int | None, value: Any) -> Any:
         for offset in span:
-            self._announce(offset, seed)
-            value = self._functions[offset](value)
+            value = self._run_one(offset, seed, value)
         return value
 
+    def _run_one(self, offset: int, seed: int | None, value: Any) -> Any:
+        self._announce(offset, seed)
+        return self._functions[offset](value)
+
     def _announce(self, offset: int, seed: int | None) -> None:
-        # Past Module.__setattr__, which would cost as much as a small layer.
         number = vars(self._module)["curr_layer"] = self.layers.start + offset
         if seed is not None:
             (self._module.seed_fn or utils.set_random_seed)(seed + number)

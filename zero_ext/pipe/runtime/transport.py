@@ -9,7 +9,6 @@ real bytes follow the header on the side channel.
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,39 +27,38 @@ _TIMERS = {True: ("pipe_send_output", "pipe_send_grad"), False: ("pipe_recv_inpu
 Sizes = tuple[int, ...]
 
 
-@dataclass
 class _History:
     """The sizes that an edge has carried. Both ends keep one, and update it alike."""
 
-    sizes: Sizes = ()
-    streak: int = 0
-    patience: int = 2
-
-    @property
-    def guess(self) -> Sizes | None:
-        return self.sizes if self.streak >= self.patience else None
+    def __init__(self) -> None:
+        self.guess: Sizes | None = None
+        self._sizes: Sizes = ()
+        self._streak, self._patience = 0, 2
 
     def record(self, sizes: Sizes) -> None:
-        if sizes != self.sizes:
+        if sizes != self._sizes:
             if self.guess is not None:
-                self.patience = min(4 * self.patience, _LONGEST_PATIENCE)
-            self.sizes, self.streak = sizes, 0
-        self.streak += 1
+                self._patience = min(4 * self._patience, _LONGEST_PATIENCE)
+            self._sizes, self._streak = sizes, 0
+        self._streak += 1
+        self.guess = sizes if self._streak >= self._patience else None
 
 
-@dataclass
 class _End:
     """One end of a transfer. It keeps the buffers alive until the transfer is over."""
 
-    transfer: Transfer
-    sends: bool
-    peer: int  # its rank in the job
-    history: _History
-    guess: Sizes | None
-    buffers: list[torch.Tensor] = field(default_factory=list)
-    works: list[Any] = field(default_factory=list)
-    sizes: Sizes | None = None  # None once the sender has dropped the step
-    header: bytes = b""
+    __slots__ = ("buffers", "guess", "header", "history", "peer", "place", "sends", "sizes", "transfer", "works")
+
+    def __init__(self, transfer: Transfer, sends: bool, peer: int, history: _History) -> None:
+        """``peer`` is a rank of the job."""
+        self.transfer, self.sends, self.peer, self.history, self.guess = transfer, sends, peer, history, history.guess
+        is_gradient, stage, micro_batch = transfer.message
+        own_stage = stage + (1 if is_gradient else -1) if sends else stage
+        self.place = own_stage, micro_batch, _TIMERS[sends][is_gradient]  # for the clock
+        self.buffers: list[torch.Tensor] = []
+        self.works: list[Any] = []
+        self.sizes: Sizes | None = None  # None once the sender has dropped the step
+        self.header = b""
 
 
 class Transport:
@@ -81,16 +79,23 @@ class Transport:
 
     def exchange(self, exchange: Exchange, take: Callable[[Message], PackedMessage | None]) -> None:
         """Post a batch. ``take`` gives each message to send, or None once the step has been dropped."""
-        due = [transfer for transfer in exchange.receives if not self._is_posted(transfer)]
+        sends, due = exchange
+        if self._receiving or self._sending:
+            due = tuple(transfer for transfer in due if not self._is_posted(transfer))
+            for transfer in due:
+                self._finish_receive(transfer.sender)
+            for transfer in sends:
+                self._finish_send(transfer.receiver)
+        outgoing, incoming = [], []
+        for transfer in sends:
+            outgoing += self._send_header(transfer, take(transfer.message))
         for transfer in due:
-            self._finish_receive(transfer.sender)
-        for transfer in exchange.sends:
-            self._finish_send(transfer.receiver)
-        sends = [self._send_header(transfer, take(transfer.message)) for transfer in exchange.sends]
-        # Receives go first in a batch. Gloo tells the sender that one is ready, and on a slow link
-        # that word would otherwise queue behind the bytes of our own send.
-        self._post([self._open_receive(transfer) for transfer in due] + sends)
-        del sends
+            incoming += self._open_receive(transfer)
+        if incoming or outgoing:
+            # Receives go first in a batch. Gloo tells the sender that one is ready, and on a slow link
+            # that word would otherwise queue behind the bytes of our own send.
+            self._post(incoming + outgoing)
+            del incoming, outgoing
         if not self._overlap:
             self.finish()
 
@@ -126,39 +131,38 @@ class Transport:
     def _is_posted(self, receive: Transfer) -> bool:
         return receive.sender in self._receiving and self._receiving[receive.sender].transfer == receive
 
-    def _open(self, transfer: Transfer, sends: bool) -> _End:
-        history, peer = self._history(transfer), self._side.ranks[transfer.receiver if sends else transfer.sender]
-        return _End(transfer, sends, peer, history, history.guess)
-
-    def _spend(self, activity: Activity, end: _End) -> None:
-        is_gradient, stage, micro_batch = end.transfer.message
-        own_stage = stage + (1 if is_gradient else -1) if end.sends else stage
-        self._clock.begin(activity, own_stage, micro_batch, _TIMERS[end.sends][is_gradient])
-
-    def _send_header(self, transfer: Transfer, message: PackedMessage | None) -> _End:
-        end = self._sending[transfer.receiver] = self._open(transfer, sends=True)
-        self._spend(Activity.TRANSFER, end)
+    def _send_header(self, transfer: Transfer, message: PackedMessage | None) -> list[_End]:
+        """Returns this end if it has buffers to post."""
+        end = _End(transfer, True, self._side.ranks[transfer.receiver], self._history(transfer))
+        self._clock.begin(Activity.TRANSFER, *end.place)
         self._side.send(_DROPPED if message is None else wire.head_of(message), end.peer)
         if message is not None:
-            end.buffers, end.sizes = message.buffers, tuple(buffer.numel() for buffer in message.buffers)
+            end.buffers, end.sizes = message.buffers, tuple(map(torch.Tensor.numel, message.buffers))
             end.history.record(end.sizes)
         if end.guess not in (None, end.sizes):
             while end.buffers:
                 self._side.send(end.buffers.pop(0).cpu().numpy().tobytes(), end.peer)
             end.buffers = self._allocate(end.guess or ())
-        return end
+        if not end.buffers:
+            return []
+        self._sending[transfer.receiver] = end
+        return [end]
 
-    def _open_receive(self, transfer: Transfer) -> _End:
-        end = self._receiving[transfer.sender] = self._open(transfer, sends=False)
+    def _open_receive(self, transfer: Transfer) -> list[_End]:
+        """Returns this end if it has buffers to post."""
+        end = _End(transfer, False, self._side.ranks[transfer.sender], self._history(transfer))
+        self._receiving[transfer.sender] = end
         if end.guess is None:
             self._read_header(end)
-        end.buffers = self._allocate((end.sizes or ()) if end.guess is None else end.guess)
-        return end
+        if not (sizes := end.sizes if end.guess is None else end.guess):
+            return []
+        end.buffers = self._allocate(sizes)
+        return [end]
 
     def _read_header(self, end: _End) -> None:
-        self._spend(Activity.WAIT, end)
+        self._clock.begin(Activity.WAIT, *end.place)
         head = self._side.recv(end.peer)
-        self._spend(Activity.TRANSFER, end)
+        self._clock.begin(Activity.TRANSFER, *end.place)
         if head != _DROPPED:
             end.sizes, end.header = wire.read_head(head)
             end.history.record(end.sizes)
@@ -168,7 +172,8 @@ class Transport:
             return
         if end.guess is not None:
             self._read_header(end)
-        self._wait(end, Activity.TRANSFER)
+        if end.works:
+            self._wait(end, Activity.TRANSFER)
         if end.sizes is not None and end.guess not in (None, end.sizes):
             end.buffers = []
             end.buffers = self._allocate(end.sizes)
@@ -181,11 +186,10 @@ class Transport:
             self._wait(end, Activity.WAIT)  # mostly for the receiver to post its end
 
     def _wait(self, end: _End, activity: Activity) -> None:
-        if end.works:
-            self._spend(activity, end)
-            with comm.slow_wait("a pipeline transfer", (end.peer,)):
-                while end.works:  # a second wait() on a gloo transfer never returns
-                    comm.wait_for_transfer(end.works.pop(0), self._device.type == "cpu")
+        self._clock.begin(activity, *end.place)
+        with comm.slow_wait("a pipeline transfer", (end.peer,)):
+            while end.works:  # a second wait() on a gloo transfer never returns
+                comm.wait_for_transfer(end.works.pop(0), self._device.type == "cpu")
 
     def _allocate(self, sizes: Sizes) -> list[torch.Tensor]:
         def allocate() -> list[torch.Tensor]:
@@ -200,8 +204,6 @@ class Transport:
 
     def _post(self, ends: list[_End]) -> None:
         parts = [(end, buffer) for end in ends for buffer in end.buffers]
-        if not parts:
-            return
         works = dist.batch_isend_irecv(
             [
                 dist.P2POp(dist.isend if end.sends else dist.irecv, buffer, end.peer, self._group)
