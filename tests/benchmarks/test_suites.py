@@ -91,6 +91,14 @@ def test_the_meter_counts_peak_and_held_bytes():
         assert (meter.peak, meter.live) == (5 * kept.nbytes, kept.nbytes)
 
 
+@pytest.mark.any_device
+@on_ranks(1)
+def test_the_meter_counts_nothing_for_the_weights_of_other_stages():
+    with metered() as meter:
+        own, absent = torch.ones(1024, device=device()), torch.empty(2**20, device="meta")
+        assert meter.peak == meter.live == own.nbytes < absent.untyped_storage().nbytes()
+
+
 def sharded_pipelines():
     zero.QUICK_SIZE = zero.SIZE_ON_GPU = (64, 2)
     wanted = ("zero_ext ZeRO-0", "zero_ext ZeRO-3", "zero_ext ZeRO-3, reduce step", "torch with FSDP2")
