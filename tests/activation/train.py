@@ -21,4 +21,6 @@ data = iter([(torch.ones(1, 4), torch.zeros(1, 4))] * 4)
 losses = [round(engine.train_batch(data).item(), 5) for _ in range(2)]
 if engine.global_rank == 0:
     homes = [kind.__module__.partition(".")[0] for kind in (type(engine), GatheredParameters)]
-    print("RESULT", *homes, sys.path[0] == os.path.dirname(os.path.realpath(__file__)), losses)
+    beside_script = sys.path[0] == os.path.dirname(os.path.realpath(__file__))
+    # In one piece, as the ranks and the launcher share a pipe.
+    os.write(1, f"RESULT {' '.join(homes)} {beside_script} {losses}\n".encode())

@@ -28,4 +28,5 @@ args = transformers.TrainingArguments(
 trainer = Trainer(build(), args, padded, list(examples(8)))
 loss = trainer.train().training_loss
 trainer.save_model()
-print("result", json.dumps({"loss": loss, "stages": trainer.model_wrapped.num_stages}), flush=True)
+result = json.dumps({"loss": loss, "stages": trainer.model_wrapped.num_stages})
+os.write(1, f"result {result}\n".encode())  # in one piece, as the ranks share a pipe
