@@ -1,6 +1,6 @@
 """Runs tests on other releases than the installed ones: ``python -m tests.releases [--older | --hf] [PYTEST ARGS]``.
 
-By default it runs them on each supported DeepSpeed release.
+By default it runs them on each supported DeepSpeed release. The releases run side by side.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 
 RELEASES = ("0.18.9", "0.19.9", "0.20.3")
 OLDEST_HF = ("transformers==5.26.0", "peft==0.21.3", "trl==1.17.1")  # pyproject.toml declares these
@@ -15,13 +16,15 @@ OLDEST_HF = ("transformers==5.26.0", "peft==0.21.3", "trl==1.17.1")  # pyproject
 
 def passes_on(requirements, pytest_arguments):
     """The releases go in front of the installed ones, which supply their dependencies."""
-    print(*requirements, flush=True)
     with tempfile.TemporaryDirectory() as folder:
         install = ["pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder, *requirements]
         subprocess.run([sys.executable, "-m", *install], check=True)
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-m", "pytest", *pytest_arguments]
-        return subprocess.run(command, env={**os.environ, "PYTHONPATH": path}).returncode == 0
+        command = [sys.executable, "-m", "pytest", "--basetemp", os.path.join(folder, "tmp"), *pytest_arguments]
+        env = {**os.environ, "PYTHONPATH": path}
+        result = subprocess.run(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    print(f"{' '.join(requirements)}\n{result.stdout}", flush=True)
+    return result.returncode == 0
 
 
 if __name__ == "__main__":
@@ -34,5 +37,7 @@ if __name__ == "__main__":
         sets, rest = [OLDEST_HF], ["-m", "hf_releases", *rest]
     else:
         sets = [(f"deepspeed=={release}",) for release in (RELEASES[:-1] if args.older else RELEASES)]
-    failed = [" ".join(requirements) for requirements in sets if not passes_on(requirements, rest)]
+    with ThreadPoolExecutor() as pool:
+        outcomes = list(pool.map(passes_on, sets, [rest] * len(sets)))
+    failed = [" ".join(requirements) for requirements, passed in zip(sets, outcomes, strict=True) if not passed]
     sys.exit(f"Failed on {', '.join(failed)}" if failed else 0)

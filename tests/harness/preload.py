@@ -1,12 +1,14 @@
 """Imported once by the fork server, so that a rank starts with every slow import done."""
 
+import contextlib
 import gc
 import importlib
-import importlib.util
 import logging
 
 import deepspeed
 import pytest  # noqa: F401
+
+from zero_ext import compat
 
 SLOW_IMPORTS = (
     "torch._dynamo",
@@ -15,11 +17,27 @@ SLOW_IMPORTS = (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "deepspeed.moe.layer",
     "zero_ext.activation.parts",
+    "zero_ext.memory.hook",
+    "encodings.idna",
+)
+# Of optional libraries, and of some DeepSpeed releases only.
+SLOW_IF_PRESENT = (
+    "peft",
+    "transformers.trainer",
+    "transformers.models.llama.modeling_llama",
+    "hypothesis.strategies",
+    "deepspeed.module_inject.auto_ep_config",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.runtime.quantization.config",
 )
 for name in SLOW_IMPORTS:
     importlib.import_module(name)
-if importlib.util.find_spec("peft"):  # which imports most of Transformers
-    importlib.import_module("peft")
+for name in SLOW_IF_PRESENT:
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module(name)
+for part in compat.NAMES:  # reads and remembers DeepSpeed's source
+    for name in compat.names_of(part) if part != compat.OPTIONAL else ():
+        compat.has(name)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)
 if deepspeed.get_accelerator().device_name() == "cpu":
