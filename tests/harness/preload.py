@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import logging
+from unittest import mock
 
 import deepspeed
 import pytest  # noqa: F401
@@ -30,6 +31,19 @@ SLOW_IF_PRESENT = (
     "deepspeed.module_inject.auto_ep_layer",
     "deepspeed.runtime.quantization.config",
 )
+
+
+def waiting_for_each_gather(gather_all):
+    """Of the gathers that end a ZeRO-3 step, 0.18 waits only for the last. Gloo may finish them in any order."""
+    post = deepspeed.comm.all_gather_into_tensor
+
+    def post_and_wait(*args, **kwargs):
+        (work := post(*args, **kwargs)).wait()
+        return work
+
+    return mock.patch.object(deepspeed.comm, "all_gather_into_tensor", post_and_wait)(gather_all)
+
+
 for name in SLOW_IMPORTS:
     importlib.import_module(name)
 for name in SLOW_IF_PRESENT:
@@ -47,5 +61,7 @@ if deepspeed.get_accelerator().device_name() == "cpu":
     if deepspeed.__version__.startswith("0.18."):
         # A mock: its activation checkpoints make a device stream that they never use, which fails on CPU.
         type(deepspeed.get_accelerator()).Stream = staticmethod(lambda **_: None)
+        Init = deepspeed.zero.Init
+        Init._allgather_params_coalesced = waiting_for_each_gather(Init._allgather_params_coalesced)
 
 gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine
