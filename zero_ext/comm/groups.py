@@ -264,14 +264,14 @@ class PendingMax:
 
     def __init__(self, finish: Callable[[], list[int]], wait: Wait | None) -> None:
         self._finish, self._wait = finish, wait
-        self._outcome: list[int] | BaseException | None = None
+        self._outcome: list[int] | Exception | None = None
         self._thread = threading.Thread(target=self._run, name="zero_ext vote", daemon=True) if wait else None
         if self._thread is not None:
             self._thread.start()
 
     def result(self) -> list[int]:
         self.finish()
-        if isinstance(self._outcome, BaseException):
+        if isinstance(self._outcome, Exception):
             raise self._outcome
         assert self._outcome is not None
         return self._outcome

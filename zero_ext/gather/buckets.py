@@ -144,7 +144,10 @@ def _post_to_peers(shard: torch.Tensor, room: torch.Tensor, group: Any) -> list[
 
 
 def _finish(works: list[Any], group: Any) -> None:
-    """Gloo's sends and receives do not follow a time-out that was set after their group was made."""
+    """Gloo's sends and receives do not follow a time-out that was set after their group was made.
+
+    Only gloo's transfers come here. A wait with a time-out on a device's would block the host.
+    """
     timeout = comm.group_timeout(group) if works else None
     for work in works:
         work.wait(timeout)

@@ -26,6 +26,10 @@ class Message(NamedTuple):
     stage: int
     micro_batch: int
 
+    @property
+    def source_stage(self) -> int:
+        return self.stage + (1 if self.is_gradient else -1)
+
 
 class Transfer(NamedTuple):
     message: Message

@@ -41,6 +41,6 @@ def routed_program(
 
 def _routed(action: Action, placement: Placement, rank: int) -> RoutedAction:
     needs, makes = needed_by(action, placement.stages), made_by(action, placement.stages)
-    sender = rank if needs is None else placement.rank_of(action.stage + (1 if needs.is_gradient else -1))
+    sender = rank if needs is None else placement.rank_of(needs.source_stage)
     leaves_rank = makes is not None and placement.rank_of(makes.stage) != rank
     return RoutedAction(action, needs, None if sender == rank else sender, makes, leaves_rank)

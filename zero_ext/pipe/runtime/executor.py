@@ -120,8 +120,7 @@ class Executor:
             self._mail[routed.needs] = wiring.transport.collect(routed.needs, routed.sender)
             if self._mail[routed.needs] is None or self.dropped:
                 self._drop()
-        if step.interrupt.is_pending and not self.dropped:
-            self.fail(KeyboardInterrupt())
+        self._fail_if_interrupted()
         if kind is F:
             graph = StageGraph()
             if step.training and not self.dropped:
@@ -140,9 +139,12 @@ class Executor:
         else:
             self._attempt(has_peers, work, routed, graph)
 
-    def _fetch(self, action: Action) -> None:
+    def _fail_if_interrupted(self) -> None:
         if self._step.interrupt.is_pending and not self.dropped:
             self.fail(KeyboardInterrupt())
+
+    def _fetch(self, action: Action) -> None:
+        self._fail_if_interrupted()
         for part in self._step.feed.parts_to_draw(action.stage == 0, action.stage == self._last_stage):
             self._load(action, part)
 

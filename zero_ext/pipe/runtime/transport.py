@@ -53,7 +53,7 @@ class _End:
         """``peer`` is a rank of the job."""
         self.transfer, self.sends, self.peer, self.history, self.guess = transfer, sends, peer, history, history.guess
         is_gradient, stage, micro_batch = transfer.message
-        own_stage = stage + (1 if is_gradient else -1) if sends else stage
+        own_stage = transfer.message.source_stage if sends else stage
         self.place = own_stage, micro_batch, _TIMERS[sends][is_gradient]  # for the clock
         self.buffers: list[torch.Tensor] = []
         self.works: list[Any] = []
