@@ -11,14 +11,11 @@ import torch
 import transformers
 
 from zero_ext import memory, patching
-from zero_ext.config import parse_bytes
-from zero_ext.errors import ConfigError
-from zero_ext.hf import loading, saving, weights
-from zero_ext.hf.trainer import refusals
+from zero_ext.hf import loading
+from zero_ext.hf.trainer import refusals, saving
 from zero_ext.hf.trainer.losses import ChunkedLabelSmoother
 from zero_ext.hf.trainer.start import EngineStarter
 from zero_ext.hf.trainer.steps import PooledSteps
-from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE
 
 
 class Trainer(transformers.Trainer):
@@ -99,24 +96,11 @@ class Trainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Under DeepSpeed, the weights are streamed. In a pipeline or under ZeRO-3, every rank must call it."""
-        if self.is_deepspeed_enabled and self.deepspeed is None and loading.is_deferred(self.model):
-            raise ConfigError("save_model has nothing to save: the model's weights are read when training starts.")
-        source = self.model if self.deepspeed is None else self.deepspeed
-        if not self.is_deepspeed_enabled or weights.unsupported(source):
+        if not saving.is_streamed(self):
             return super().save_model(output_dir, _internal_call)
-        folder: str = output_dir or self.args.output_dir
-        # The parent writes the tokenizer and the arguments. The weights come last, as they mark the folder complete.
-        with patching.overridden(self.model, save_pretrained=self._save_model_card):
-            self._save(folder, state_dict={})
-        stream = weights.WeightStream(source, alone_if_whole=True)  # below ZeRO-3, scripts may save on rank 0 alone
-        if self.args.should_save or not stream.is_whole:
-            saving.save(stream, folder, self.args.should_save, parse_bytes(DEFAULT_SHARD_SIZE))
+        saving.save_model(self, output_dir or self.args.output_dir)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
-
-    def _save_model_card(self, folder: str, **_: Any) -> None:
-        if self.args.should_save and hasattr(self.model, "create_or_update_model_card"):
-            self.model.create_or_update_model_card(folder)
 
     def _pooled_steps(self) -> PooledSteps:
         if self._steps is None:
