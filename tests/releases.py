@@ -10,7 +10,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
-RELEASES = ("0.18.9", "0.19.9", "0.20.3")
+RELEASES = ("0.18.9", "0.19.9", "0.20.4")
 OLDEST_HF = ("transformers==5.26.0", "peft==0.21.3", "trl==1.17.1")  # pyproject.toml declares these
 
 

@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from zero_ext.errors import ZeroExtError, warn
 
-OLDEST, NEWEST = Version("0.18.9"), Version("0.20.3")
+OLDEST, NEWEST = Version("0.18.9"), Version("0.20.4")
 OLDEST_TORCH = Version("2.11")
 
 _ENGINE = "deepspeed.runtime.engine:DeepSpeedEngine"

@@ -255,7 +255,7 @@ def test_releases_outside_the_tested_range():
     with pytest.raises(zero_ext.ZeroExtError, match=r"needs torch 2\.11 or later"):
         started(zero_ext.initialize, config=BASE)
     torch.__version__ = "2.11.0a0+eb65b36914.nv26.02"
-    with pytest.warns(zero_ext.ZeroExtWarning, match="newer than 0.20.3") as caught:
+    with pytest.warns(zero_ext.ZeroExtWarning, match="newer than 0.20.4") as caught:
         for _ in range(2):
             started(zero_ext.initialize, config=BASE)
     assert sum("newer than" in str(warning.message) for warning in caught) == 1

@@ -106,7 +106,7 @@ def skipped_where_lacking():
     try:
         yield
     except zero_ext.ZeroExtError as error:
-        if "lacks" in str(error) and deepspeed.__version__ != "0.20.3":
+        if "lacks" in str(error) and not deepspeed.__version__.startswith("0.20."):
             pytest.skip(str(error))
         raise
 

@@ -96,7 +96,7 @@ def optimizer_step(engine: Any) -> None:
         engine._exec_optimizer_step()
 
 
-def clipping() -> Callable[[Any], None] | None:
+def clipping() -> Callable[[Any], Any] | None:
     """The script's replacement for DeepSpeed's ``clip_fp32_gradients``, if it has made one."""
     function = stock.PipelineEngine.clip_fp32_gradients
     return function if _is_foreign(function) else None

@@ -57,12 +57,13 @@ def _model_norm(engine: Any) -> torch.Tensor:
     return _joined(engine, total)
 
 
-def clip_unwrapped(engine: Any) -> None:
+def clip_unwrapped(engine: Any) -> torch.Tensor:
     """For an optimizer that DeepSpeed does not wrap. Stock counts the first stage alone here."""
     engine._global_grad_norm = norm = _model_norm(engine)
     factor = (engine.gradient_clipping() / (norm + 1e-6)).clamp_(max=1.0)
     if gradients := [parameter.grad for parameter in engine.module.parameters() if parameter.grad is not None]:
         torch._foreach_mul_(gradients, factor)
+    return norm
 
 
 def _across_stages(engine: Any, stage_norms: Callable[[], Any], as_list: bool) -> Any:
