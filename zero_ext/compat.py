@@ -45,7 +45,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch:Tensor": "_post_accumulate_grad_hooks _values",
         "torch:UntypedStorage": "_cdata",
         "torch.autograd:Variable": "_execution_engine",
-        "torch.distributed:ProcessGroup": "_get_backend",
+        "torch.distributed:ProcessGroup": "_get_sequence_number_for_group _get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
         "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
         "torch.utils._python_dispatch": "TorchDispatchMode",

@@ -12,12 +12,14 @@ from typing import Any
 import deepspeed.comm
 
 from zero_ext.comm.backend import accelerator_device, group_timeout, job_timeout, set_job_timeout, wait_for_transfer
+from zero_ext.comm.failures import Failures
 from zero_ext.comm.groups import CommError, Group, PendingMax
-from zero_ext.comm.job import group, job_store, slow_wait, world
+from zero_ext.comm.job import group, job_store, roll_call, slow_wait, world
 from zero_ext.comm.slow_ranks import named_ranks, set_slow_rank_warning
 
 __all__ = [
     "CommError",
+    "Failures",
     "Group",
     "PendingMax",
     "accelerator_device",
@@ -26,6 +28,7 @@ __all__ = [
     "job_store",
     "job_timeout",
     "named_ranks",
+    "roll_call",
     "set_job_timeout",
     "set_slow_rank_warning",
     "slow_wait",

@@ -12,6 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext.comm import rounds
+from zero_ext.comm.attendance import RollCall
 from zero_ext.comm.backend import job_timeout, wait_seconds
 from zero_ext.comm.groups import CommError, Group
 from zero_ext.comm.links import Transport
@@ -34,6 +35,7 @@ class Job:
         self._store = job_store(f"comm/{generation}")
         self.watchdog = Watchdog(self.rank, self._store)
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
+        self._roll_calls: dict[str, RollCall] = {}
         self._tried: list[tuple[frozenset[int], Transport]] = []
         self._tcp: TcpTransport | None = None
         self._relay: StoreTransport | None = None
@@ -44,16 +46,25 @@ class Job:
             members = frozenset(ranks)
             if self.rank not in members or len(members) < len(ranks) or not members <= set(range(self.size)):
                 raise ValueError(f"a group needs distinct ranks of the job, with rank {self.rank} among them: {ranks}")
-            # Every member of a set that was tried took part in the trial, so all of them come to the same choice.
-            transport = next((transport for tried, transport in self._tried if members <= tried), None)
-            known = Group(ranks, self.rank, purpose, transport or self._connect(sorted(ranks)), self.watchdog.waits)
+            known = Group(ranks, self.rank, purpose, self._transport_for(members), self.watchdog.waits)
             self._groups[ranks, purpose] = known
         return known
+
+    def roll_call(self, call: str) -> RollCall:
+        if call not in self._roll_calls:
+            transport = self._transport_for(frozenset(range(self.size)))
+            self._roll_calls[call] = RollCall(call, transport, self.watchdog, self._store)
+        return self._roll_calls[call]
 
     def disown(self) -> None:
         self._finalizer.detach()
         if self._tcp is not None:
             self._tcp.disown()
+
+    def _transport_for(self, members: frozenset[int]) -> Transport:
+        """Every member of a set that was tried took part in the trial, so all of them come to the same choice."""
+        known = next((transport for tried, transport in self._tried if members <= tried), None)
+        return known or self._connect(sorted(members))
 
     def _connect(self, ranks: list[int]) -> Transport:
         """Try the connections that votes use. All members hear of any failure, through the store."""
@@ -114,6 +125,7 @@ class Job:
             if thread.name == "zero_ext vote" and thread is not threading.current_thread():
                 thread.join(1)
         self._groups.clear()
+        self._roll_calls.clear()
         self._tried.clear()
         _jobs.remove(self)
 
@@ -132,6 +144,17 @@ def group(ranks: Iterable[int], purpose: str) -> Group:
 
 def world(purpose: str) -> Group:
     return group(range(dist.get_world_size()), purpose)
+
+
+def roll_call(call: str, remedy: str = "") -> None:
+    """Wait, however slow they are, until all ranks have come to ``call``, and raise if some never will.
+
+    It belongs at the start of a collective call that a script may well make on one rank alone.
+    """
+    try:
+        _job().roll_call(call).take()
+    except CommError as error:
+        raise CommError(f"Every rank must call {call}, but {error} {remedy}".rstrip()) from None
 
 
 def slow_wait(what: str, ranks: Sequence[int]) -> AbstractContextManager[object]:

@@ -2,10 +2,12 @@
 
 A rank often waits for a neighbour that is itself waiting. So a thread on each rank writes to the job's store what any
 long wait is for, and a rank that is about to warn follows those entries to the ranks that are not waiting.
+It also writes there when the rank stands still in a call of ``torch.distributed``, for the sake of ``roll_call``.
 """
 
 import contextlib
 import json
+import math
 import os
 import sys
 import sysconfig
@@ -14,7 +16,9 @@ import time
 import warnings
 from collections.abc import Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
 
 from zero_ext.comm.rounds import members_in
 from zero_ext.errors import ZeroExtWarning
@@ -25,7 +29,11 @@ _LIBRARIES = (
     *(os.path.dirname(sys.modules[name].__file__ or "") + os.sep for name in ("torch", "deepspeed")),
     "<frozen",
 )
+_COLLECTIVES = tuple(
+    os.path.join(os.path.dirname(sys.modules[name].__file__ or ""), "") for name in (dist.__name__, "deepspeed.comm")
+)
 _LOOKS_PER_WARNING = 8
+LOOK_SECONDS = 2.0
 
 _warn_after: float | None = 60.0
 _watchdogs: list["Watchdog"] = []
@@ -57,12 +65,20 @@ class Wait:
         self._waits.remove(self)
 
 
+class Entry(NamedTuple):
+    awaited: str  # a mask of ranks in hexadecimal, or nothing in a call of torch.distributed
+    place: str
+    identity: float  # the same for as long as the wait lasts
+    written: float
+
+
 class Watchdog:
     def __init__(self, rank: int, store: Any) -> None:
         self.waits: list[Wait] = []  # innermost last
         self.alarm = threading.Event()
         self._rank, self._shared_store, self._own_store = rank, store, None
-        self._published = ""
+        self._published = False
+        self._collectives_begun: int | None = None  # at the last look, if the main thread was within one
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="zero_ext watchdog", daemon=True)
         self._thread.start()
@@ -77,16 +93,17 @@ class Watchdog:
 
     def _run(self) -> None:
         while not self._closed:
-            self.alarm.wait(_warn_after and _warn_after / _LOOKS_PER_WARNING)
+            limit = _warn_after or math.inf
+            interval = min(limit / _LOOKS_PER_WARNING, LOOK_SECONDS)
+            if not self.alarm.wait(interval):
+                self._look(limit, interval)
             self.alarm.clear()
-            if (limit := _warn_after) and not self._closed:
-                self._look(limit)
 
-    def _look(self, limit: float) -> None:
+    def _look(self, limit: float, interval: float) -> None:
         wait = next(iter(self.waits[-1:]), None)
         waited = time.monotonic() - wait.started if wait else 0
         with contextlib.suppress(RuntimeError):  # the store may have died with its rank
-            self._publish(wait if waited >= limit / _LOOKS_PER_WARNING else None)
+            self._publish(wait if waited >= interval else None)
         if wait is not None and waited >= wait.due * limit:
             wait.due += 1
             self._warn(wait, waited)
@@ -98,13 +115,17 @@ class Watchdog:
         return self._own_store
 
     def _publish(self, wait: Wait | None) -> None:
-        entry = ""
+        main, text = threading.main_thread().ident or 0, ""
+        before, self._collectives_begun = self._collectives_begun, None if wait else _collectives_begun_by(main)
         if wait is not None:
-            file, line = user_line(wait.thread)
-            entry = json.dumps([hex(sum(1 << rank for rank in set(wait.ranks))), f"{wait.what} at {file}:{line}"])
-        if entry != self._published:
-            self._store().set(f"waiting/{self._rank}", entry)
-            self._published = entry
+            awaited, place = hex(sum(1 << rank for rank in set(wait.ranks))), "{}:{}".format(*user_line(wait.thread))
+            text = json.dumps(Entry(awaited, f"{wait.what} at {place}", wait.started, time.monotonic()))
+        elif before is not None and before == self._collectives_begun:
+            place = "a call of torch.distributed at {}:{}".format(*user_line(main))
+            text = json.dumps(Entry("", place, before, time.monotonic()))
+        if text or self._published:
+            self._store().set(f"waiting/{self._rank}", text)
+            self._published = bool(text)
 
     def _warn(self, wait: Wait, waited: float) -> None:
         file, line = user_line(wait.thread)
@@ -131,23 +152,35 @@ class Watchdog:
         missing, waiting, seen = [], {}, {self._rank, *awaited}
         while awaited:
             further = 0
-            for rank, entry in zip(awaited, self._entries(awaited), strict=True):
-                if entry:
-                    mask, waiting[rank] = json.loads(entry)
-                    further |= int(mask, 16)
+            for rank, entry in zip(awaited, self.entries(awaited), strict=True):
+                if entry and entry.awaited:
+                    waiting[rank] = entry.place
+                    further |= int(entry.awaited, 16)
                 else:
                     missing.append(rank)
             awaited = [rank for rank in members_in(further) if rank not in seen]
             seen.update(awaited)
         return sorted(missing), waiting
 
-    def _entries(self, ranks: list[int]) -> list[bytes]:
+    def entries(self, ranks: Sequence[int]) -> list[Entry | None]:
         """Reading an absent key would block. Halving finds a few absent ones among many in a few calls."""
         keys = [f"waiting/{rank}" for rank in ranks]
         if self._store().check(keys):
-            return self._store().multi_get(keys)
+            return [Entry(*json.loads(text)) if text else None for text in self._store().multi_get(keys)]
         half = len(ranks) // 2
-        return self._entries(ranks[:half]) + self._entries(ranks[half:]) if half else [b""]
+        return self.entries(ranks[:half]) + self.entries(ranks[half:]) if half else [None]
+
+
+def _collectives_begun_by(thread: int) -> int | None:
+    """None unless the thread is within one now."""
+    frame = sys._current_frames().get(thread)
+    if frame is None or not frame.f_code.co_filename.startswith(_COLLECTIVES):
+        return None
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # not every backend counts
+            total += group._get_sequence_number_for_group()
+    return total
 
 
 def user_line(thread: int) -> tuple[str, int]:

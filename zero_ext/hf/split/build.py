@@ -14,7 +14,7 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
-from zero_ext.errors import ConfigError, ZeroExtError
+from zero_ext.errors import ConfigError
 from zero_ext.hf.budget import choose_layout
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.split import absent, optimizer
@@ -36,12 +36,13 @@ def split_arguments(
     """
     model, device = arguments["model"], comm.accelerator_device()
     replicas = dist.get_world_size() // (settings.stages or 1)
-    with _failing_together():
+    failures = comm.Failures(comm.world("splitting the model"), "Splitting the model")
+    with failures.together():
         _check_arguments(arguments, settings)
         parsed, shards = _parse(config, replicas), SetAsideShards(model)
     dtype = _engine_dtype(parsed)
     with shards:
-        with _failing_together(), _explained(model):
+        with failures.together(), _explained(model):
             anatomy = Anatomy(model)
             survey = Survey(model, device, dtype)
         _check_depth(len(anatomy.layers), settings)
@@ -50,7 +51,7 @@ def split_arguments(
         )
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         _check_setup(config, parsed, settings, placement)
-        with _failing_together(), _explained(model):
+        with failures.together(), _explained(model):
             survey.rehearse(partition)
         ownership = Ownership(anatomy, survey, partition)
         # DeepSpeed numbers the ranks stage by stage.
@@ -59,7 +60,7 @@ def split_arguments(
         shards.gather(mine, device)
     if device.type != "cpu":
         gc.collect()  # a copy whose modules refer to themselves would keep its scratch buffer
-    with _failing_together():
+    with failures.together():
         _load(model, mine, device)
     for tensor, name in ownership.names.items():
         if tensor not in mine:
@@ -158,16 +159,3 @@ def _explained(model: Any) -> Iterator[None]:
             f"{type(model).__name__} cannot be split exactly. {error if isinstance(error, SplitError) else failed}\n"
             "Remove zero_ext.pipeline.stages to train it with ZeRO alone."
         ) from error
-
-
-@contextmanager
-def _failing_together() -> Iterator[None]:
-    group = comm.world("splitting the model")
-    try:
-        yield
-    except Exception as error:
-        group.distinct((str(error) or repr(error)).encode())
-        raise
-    for problem, ranks in group.distinct(b"").items():
-        if problem:
-            raise ZeroExtError(f"Rank {ranks[0]} cannot split the model: {problem.decode()}")
