@@ -1,18 +1,13 @@
-"""Reads and writes safetensors one tensor at a time, in the sharded layout that Transformers loads.
+"""Writes safetensors one tensor at a time, in the sharded layout that Transformers loads.
 
-The safetensors library writes a file's tensors all at once, and reads through a mapping whose pages count as the
-process's memory. Here each tensor goes to disk as it arrives, and is read straight into its place.
+The safetensors library writes a file's tensors all at once. Here each tensor goes to disk as it arrives.
 """
 
 import ctypes
 import json
-import math
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from dataclasses import dataclass
-from io import BufferedReader
 from pathlib import Path
 from types import TracebackType
 from typing import Any, BinaryIO
@@ -50,67 +45,6 @@ def size_argument(name: str, value: int | str) -> int:
         return parse_bytes(value)
     except ValueError as error:
         raise ConfigError(f"{name}={value!r} is not valid: {error}.") from None
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    start: int
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-
-    def read(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-        """No more than a few megabytes are held beside the result."""
-        tensor = torch.empty(self.shape, dtype=dtype, device=device)
-        if tensor.is_cpu and dtype == self.dtype:
-            with self._opened() as file:
-                self._read_into(file, tensor)
-        elif not tensor.is_meta:
-            done = 0
-            for piece in self._pieces():
-                tensor.view(-1)[done : done + len(piece)] = piece
-                done += len(piece)
-        return tensor
-
-    def equals(self, other: "StoredTensor") -> bool:
-        alike = (self.dtype, self.shape) == (other.dtype, other.shape)
-        return alike and all(map(torch.equal, self._pieces(), other._pieces()))
-
-    def _pieces(self) -> Iterator[torch.Tensor]:
-        """Each is valid until the next is asked for."""
-        numel, step = math.prod(self.shape), _HOST_COPY_BYTES // self.dtype.itemsize
-        buffer = torch.empty(min(numel, step), dtype=self.dtype, device="cpu")
-        with self._opened() as file:
-            for done in range(0, numel, step):
-                yield self._read_into(file, buffer[: numel - done])
-
-    def _opened(self) -> BufferedReader:
-        file = self.path.open("rb")
-        file.seek(self.start)
-        return file
-
-    def _read_into(self, file: BufferedReader, piece: torch.Tensor) -> torch.Tensor:
-        if piece.nbytes and file.readinto(_bytes_of(piece)) != piece.nbytes:
-            raise ZeroExtError(f"{self.path} ends before its last tensor does. Download or copy it again.")
-        return piece
-
-
-def stored_tensors(path: str | os.PathLike) -> dict[str, StoredTensor]:
-    """What a file holds. Only its header is read."""
-    path, dtypes = Path(path).absolute(), {name: dtype for dtype, name in _DTYPE_NAMES.items()}
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(length, path.stat().st_size)))
-        header.pop("__metadata__", None)
-        if 8 + length + max((entry["data_offsets"][1] for entry in header.values()), default=0) > path.stat().st_size:
-            raise ValueError("it is cut short")
-        return {
-            name: StoredTensor(path, 8 + length + entry["data_offsets"][0], dtypes[entry["dtype"]], (*entry["shape"],))
-            for name, entry in header.items()
-        }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ZeroExtError(f"cannot read {path} as a safetensors file: {error!r}") from None
 
 
 class ShardedWriter:

@@ -18,7 +18,6 @@ from zero_ext import patching
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.hf import stored
 from zero_ext.memory import allocators
-from zero_ext.safetensors_io import StoredTensor, stored_tensors
 
 _USE_STOCK = "Load the model with Transformers' own from_pretrained; initialize takes a loaded model too."
 _PLACING_ARGUMENTS = ("device_map", "quantization_config", "gguf_file", "state_dict", "distributed_config", "tp_plan")
@@ -115,7 +114,7 @@ def _load_headers(
         raise ZeroExtError("this is an adapter. Give its base model, and wrap that with PeftModel.from_pretrained.")
     if load_config.is_quantized or not all(os.fspath(file).endswith(".safetensors") for file in checkpoint_files):
         raise ZeroExtError(f"zero_ext.hf.from_pretrained reads only safetensors that are not quantized. {_USE_STOCK}")
-    tensors = {key: tensor for file in checkpoint_files for key, tensor in stored_tensors(file).items()}
+    tensors = {key: tensor for file in checkpoint_files for key, tensor in stored.StoredFile(file).tensors().items()}
     sources.update(stored.find_sources(model, tensors, load_config.weight_mapping or []))
     _settle_ties(model, sources, tensors)
     headers = {key: tensor.read(tensor.dtype, "meta") for key, tensor in tensors.items()}
@@ -130,12 +129,12 @@ def _load_headers(
     return result
 
 
-def _settle_ties(model: Any, sources: dict[str, stored.Source], tensors: dict[str, StoredTensor]) -> None:
+def _settle_ties(model: Any, sources: dict[str, stored.Source], tensors: dict[str, stored.StoredTensor]) -> None:
     """Where both names of a tied weight are stored, Transformers ties them only if their values are equal."""
     for target, origin in list(model.all_tied_weights_keys.items()):
         if target in sources and origin in sources:
             key, _, tensor = sources[target].parts[0]
-            if tensor.equals(sources[origin].parts[0][2]):
+            if torch.equal(*(part.file.read(part.key) for part in (tensor, sources[origin].parts[0][2]))):
                 del sources[target], tensors[key]
             else:
                 del model.all_tied_weights_keys[target]

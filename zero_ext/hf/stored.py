@@ -1,20 +1,71 @@
 """Finds each weight of a model in its safetensors files, whose names and shapes may differ from the model's."""
 
 import copy
+import os
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import nn
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+from transformers.modeling_utils import str_to_torch_dtype
 
 from zero_ext.errors import ZeroExtError
-from zero_ext.safetensors_io import StoredTensor
 
 # The attribute of a module that says where its parameters are stored. It stays with the module when PEFT moves that
 # under another name or copies it, which an attribute of the parameter would not.
 _ORIGINS = "_zero_ext_origins"
+
+
+class StoredFile:
+    """A safetensors file. It stays open, so a save that puts another file in its place does not affect it."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        try:
+            self._descriptor = os.open(path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+            self._as_opened = self._state()
+            # The pages of a mapped file would count as the process's memory.
+            self._reader = safe_open(path, "pt", backend="pread")
+        except (OSError, SafetensorError) as error:
+            raise ZeroExtError(f"{path} is unreadable or cut short ({error}). Download or copy it again.") from None
+
+    def tensors(self) -> dict[str, "StoredTensor"]:
+        entries = {key: self._reader.get_slice(key) for key in self._reader.offset_keys()}
+        return {
+            key: StoredTensor(self, key, str_to_torch_dtype[entry.get_dtype()], entry.get_shape())
+            for key, entry in entries.items()
+        }
+
+    def read(self, key: str) -> torch.Tensor:
+        try:
+            return self._reader.get_tensor(key)
+        finally:
+            if self._state() != self._as_opened:
+                raise ZeroExtError(
+                    f"{self._path} has been written to since zero_ext.hf.from_pretrained opened it, so {key} is lost. "
+                    "Call from_pretrained again, and leave the files as they are until initialize has returned."
+                )
+
+    def _state(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+
+class StoredTensor(NamedTuple):
+    file: StoredFile
+    key: str
+    dtype: torch.dtype
+    shape: list[int]
+
+    def read(self, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+        if device == "meta":
+            return torch.empty(self.shape, dtype=dtype, device=device)
+        return self.file.read(self.key).to(device, dtype, copy=True)
 
 
 class Outline:

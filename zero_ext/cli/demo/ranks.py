@@ -14,12 +14,13 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 
 from zero_ext import activation
 from zero_ext.cli.demo import MARK, METERED_STEPS, model
 from zero_ext.cli.demo.meter import ByteMeter
 from zero_ext.gather import iter_gathered
-from zero_ext.safetensors_io import ShardedWriter, stored_tensors
+from zero_ext.safetensors_io import ShardedWriter
 
 ZERO3_BLOCKS = 12
 ENGINES: dict[str, dict[str, Any]] = {"stock": {"zero_ext": False}, "zero_ext": {"zero_ext": {}}}
@@ -90,8 +91,7 @@ def _save_streamed(network: torch.nn.Module, folder: Path) -> None:
 
 
 def _check_saved_weights(folder: Path) -> None:
-    streamed = stored_tensors(folder / "model.safetensors")
-    weights = {name: tensor.read(tensor.dtype, "cpu") for name, tensor in streamed.items()}
+    weights = load_file(folder / "model.safetensors")
     torch.testing.assert_close(weights, dict(torch.load(folder / "pytorch_model.bin")))
 
 
