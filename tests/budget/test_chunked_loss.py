@@ -147,7 +147,17 @@ def test_a_models_own_loss_is_chunked_and_its_logits_can_still_be_read():
         want = outcome(functools.partial(model, read=read), module, hidden)
         with head.deferred():
             assert_alike(outcome(functools.partial(model, read=read), module, hidden), want)
-        assert head.is_chunked != read
+        assert head.is_chunked
+
+
+def test_only_the_first_training_pass_decides_against_chunks():
+    module, (hidden, _) = nn.Linear(WIDTH, CLASSES), batch()
+    head = ChunkedHead.of(module)
+    with torch.no_grad():
+        head(hidden).argmax(-1)
+    assert head.is_chunked
+    head(hidden).argmax(-1)
+    assert not head.is_chunked and type(head(hidden)) is torch.Tensor
 
 
 def test_no_targets_and_a_second_backward_pass():

@@ -18,11 +18,14 @@ _PRODUCTS = (torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.m
 
 
 class ChunkedHead:
-    """A head whose logits turn out to be needed whole is left alone from then on, and ``is_chunked`` turns false."""
+    """A head whose first training pass needs whole logits is left alone from then on, and ``is_chunked`` turns false.
+
+    No other pass decides that, since an evaluation or a rare look at the logits must not cost every later step.
+    """
 
     def __init__(self, layer: Any, shapes: set[torch.Size]) -> None:
         self._layer, self._shapes = layer, shapes
-        self.is_chunked = True
+        self.is_chunked, self._has_trained = True, False
 
     @classmethod
     def of(cls, layer: Any) -> "ChunkedHead | None":
@@ -46,12 +49,14 @@ class ChunkedHead:
     def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.is_chunked:
             return function(*args, **kwargs)
+        decides = torch.is_grad_enabled() and not self._has_trained
+        self._has_trained |= decides
         # zero.Init replaces F.linear with an autograd function, inside which a product cannot be put off.
-        with overridden(F, linear=_LINEAR), _Interception(self._shapes, self._give_up):
+        with overridden(F, linear=_LINEAR), _Interception(self._shapes, functools.partial(self._made_whole, decides)):
             return function(*args, **kwargs)
 
-    def _give_up(self) -> None:
-        self.is_chunked = False
+    def _made_whole(self, decides: bool) -> None:
+        self.is_chunked &= not decides
 
 
 def _shape(parameter: torch.Tensor) -> torch.Size:

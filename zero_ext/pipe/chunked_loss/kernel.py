@@ -40,7 +40,7 @@ class TiledCrossEntropy:
         # fp16 gradients underflow without the loss scale, which only the backward pass knows. A bf16
         # weight gradient would be rounded once for each tile.
         at_once = operands.weight.dtype == wide or (operands.weight.dtype == torch.bfloat16 and not needs[1])
-        sums = _zeros_for(kept, needs) if at_once and any(needs) else None
+        sums = _zeros_for(operands, needs) if at_once and any(needs) else None
         self._normalizers = kept.hidden.new_empty((len(self._rows), 1), dtype=wide)
         total, space = self._normalizers.new_zeros(()), _tile_space(operands)
         classes = len(operands.weight)
@@ -70,13 +70,14 @@ class TiledCrossEntropy:
         elif len(self._rows):  # the mean of no targets has an infinite scale
             sums = [None if part is None else part.mul_(scale) for part in sums]
         if sums[0] is not None:
-            sums[0] = torch.zeros_like(operands.hidden).index_copy_(0, self._rows, sums[0].to(operands.hidden.dtype))
+            of_kept = sums[0].to(operands.hidden.dtype)[: len(self._rows)]
+            sums[0] = torch.zeros_like(operands.hidden).index_copy_(0, self._rows, of_kept)
         return sums
 
     def _swept_by_class(self, operands: Operands, needs: Sequence[bool], scale: torch.Tensor) -> Gradients:
         """Each row of the weight's gradient comes from one product over all tokens, as in the plain loss."""
         kept, space, classes = self._kept(operands), _tile_space(operands), len(operands.weight)
-        sums = _zeros_for(kept, needs)
+        sums = _zeros_for(operands, needs)
         if not len(self._rows):
             return sums
         with _own_arithmetic(space.device):
@@ -89,7 +90,9 @@ class TiledCrossEntropy:
         return sums
 
     def _kept(self, operands: Operands) -> Operands:
-        return operands._replace(hidden=operands.hidden.index_select(0, self._rows))
+        """With room for all rows, so that a memory plan holds for any labels."""
+        space = operands.hidden.new_empty(operands.hidden.shape)[: len(self._rows)]
+        return operands._replace(hidden=torch.index_select(operands.hidden, 0, self._rows, out=space))
 
     def _tile(
         self, kept: Operands, rows: slice, classes: slice, space: torch.Tensor, differentiable: bool
@@ -124,19 +127,19 @@ def _through_steps(raw: torch.Tensor, logits: torch.Tensor, gradient: torch.Tens
 def _add_tile(sums: Gradients, kept: Operands, rows: slice, classes: slice, gradient: torch.Tensor) -> None:
     of_hidden, of_weight, of_bias = sums
     if of_hidden is not None:
-        of_hidden[rows] += gradient @ kept.weight[classes]
+        of_hidden[: len(kept.hidden)][rows] += gradient @ kept.weight[classes]
     if of_weight is not None:
         of_weight[classes].addmm_(gradient.t(), kept.hidden[rows])
     if of_bias is not None:
         of_bias[classes] += gradient.sum(0, dtype=of_bias.dtype)
 
 
-def _zeros_for(kept: Operands, needs: Sequence[bool]) -> Gradients:
-    wide = _at_least_fp32(kept.weight.dtype)
-    dtypes = wide, kept.weight.dtype, wide
+def _zeros_for(operands: Operands, needs: Sequence[bool]) -> Gradients:
+    wide = _at_least_fp32(operands.weight.dtype)
+    dtypes = wide, operands.weight.dtype, wide
     return [
         torch.zeros_like(operand, dtype=dtype) if needed and operand is not None else None
-        for operand, dtype, needed in zip(kept, dtypes, needs, strict=True)
+        for operand, dtype, needed in zip(operands, dtypes, needs, strict=True)
     ]
 
 
