@@ -17,8 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import Skipped
 from benchmarks.measure import on_gpu
-from zero_ext.cli.demo.meter import ByteMeter
-from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage
+from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage
 
 
 def active_gpu_bytes(which: str = "current") -> int:
@@ -88,7 +87,7 @@ def storage_peak(action: Callable[[], Any]) -> int:
     """Unlike the profiler, this sees the frees that gloo makes on its own threads."""
     if on_gpu():
         return allocator_peak(action)
-    with LiveBytes() as meter:
+    with ByteMeter() as meter:
         action()
     return meter.peak
 

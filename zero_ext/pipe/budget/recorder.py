@@ -9,12 +9,12 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch.autograd.graph import saved_tensors_hooks
 
-from zero_ext.pipe.budget.meter import Key, LiveBytes, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.meter import ByteMeter, Key, bytes_by_storage, tensors_in
 
 _CALL_OVERHEAD = 5e-6  # seconds around each operation, in Python and autograd
 
 
-class Recorder(LiveBytes):
+class Recorder(ByteMeter):
     def __init__(self) -> None:
         super().__init__()
         self.seconds = 0.0

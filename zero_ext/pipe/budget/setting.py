@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.budget.meter import LiveBytes, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage, tensors_in
 from zero_ext.pipe.optim.gradients import tied_across_ranks
 from zero_ext.pipe.plan.costs import Link
 from zero_ext.pipe.plan.state import OptimizerCost, Training, Weights
@@ -136,7 +136,7 @@ def _tried(optimizer: Any, group: Mapping[str, Any], device: torch.device) -> Op
             weight.grad = torch.ones_like(weight)
         options = {key: value for key, value in group.items() if key != "param_names"}
         twin, size = type(optimizer)([{**options, "params": weights}]), weights[0].nbytes
-        with LiveBytes() as meter:
+        with ByteMeter() as meter:
             twin.step()
             twin.step()
         return meter.live / size, (meter.peak - meter.live) / size
