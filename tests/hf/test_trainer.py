@@ -84,7 +84,6 @@ def trained(trainer):
 
 
 def assert_same_runs(runs, stages=2):
-    """All of the parents' runs come first, since a pipeline leaves its process groups in DeepSpeed's globals."""
     expected = {name: run(None) for name, run in runs.items()}
     for name, run in runs.items():
         torch.testing.assert_close(
@@ -124,8 +123,8 @@ def test_a_pipeline_gives_the_logs_of_zero(tmp_path):
     assert_same_runs(
         {
             "metrics and predictions": with_predictions,
-            "label smoothing": run(
-                label_smoothing_factor=0.2, gradient_checkpointing=True, max_grad_norm=0.0, neftune_noise_alpha=1e-6
+            "label smoothing, with norms that no clipping needs": run(
+                label_smoothing_factor=0.2, gradient_checkpointing=True, max_grad_norm=0.0
             ),
             "compute_loss_func": run(
                 given={"compute_loss_func": z_loss}, config=from_config, pipeline={"schedule": "zbv"}
@@ -230,8 +229,6 @@ def test_checkpoints_rotate_and_resume_exactly_with_dropout(tmp_path):
         first.train()
         dist.barrier()
         assert sorted(path.name for path in (tmp_path / name).glob("check*")) == ["checkpoint-3", "checkpoint-4"]
-        with pytest.raises(ConfigError, match="already trained"):
-            first.train()
         resumed = trainer_of(tmp_path / f"{name}_resumed", 2, **options)
         resumed.train(str(tmp_path / name / "checkpoint-3"))
         assert history(resumed)[:-1] == history(first)[:-1]

@@ -12,6 +12,7 @@ import zero_ext
 from tests.harness import on_ranks
 from tests.pipe.trial import Trial, initialize, language_layers, module_for, token_loss, tokens
 from zero_ext.pipe import support
+from zero_ext.pipe.schedules import Placement
 
 
 @pytest.mark.quick
@@ -99,14 +100,13 @@ def nested(path, value):
 
 @on_ranks(1)
 def test_every_listed_setting_is_left_to_stock_or_refused():
-    module, settings = module_for("1f1b", language_layers(1)), zero_ext.config.PipelineSettings()
     for path in support.STOCK_ONLY:
-        assert support.left_to_stock(module, nested(path, 2), 0, settings) == path
+        assert support.left_to_stock(nested(path, 2), 0, "1f1b", True) == path
     parsed = deepspeed.DeepSpeedConfig(config_with({}, zero_optimization={"stage": 3}))
     refused = {**dict.fromkeys(support.NOT_WITH_SHARDED_STAGES + support.GROUP_SIZES, 2)}
     for path, value in {**refused, **dict.fromkeys(support.OFFLOADS, "nvme")}.items():
         with pytest.raises(zero_ext.ZeroExtError, match=f"{path}|lacks"):
-            support.check_setup(module, nested(path, value), parsed, "1f1b", False, False)
+            support.check_setup(Placement(1), nested(path, value), parsed, "1f1b", False, False)
 
 
 @on_ranks(4)

@@ -34,7 +34,13 @@ def with_split_model(
     initialize: Any, arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
 ) -> tuple[Callable[[], Any], Settings]:
     """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
-    from zero_ext.hf.split import split_arguments
+    from zero_ext.hf.split import earlier, split_arguments
 
     replaced, pipeline = split_arguments(arguments, settings.pipeline, config)
-    return lambda: initialize.func(**{**arguments, **replaced}), settings.model_copy(update={"pipeline": pipeline})
+
+    def initialize_split() -> Any:
+        results = initialize.func(**{**arguments, **replaced})
+        earlier.remember_engine(arguments["model"], results[0])
+        return results
+
+    return initialize_split, settings.model_copy(update={"pipeline": pipeline})

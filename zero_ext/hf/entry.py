@@ -20,13 +20,12 @@ def before_engine(model: Any, settings: Settings) -> None:
 def _refuse_stock_trainer() -> None:
     """It would call the engine as one calls a model. Only the stack tells it from a loop that calls train_batch."""
     stock = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    ours = getattr(sys.modules.get("zero_ext.hf.trainer"), "Trainer", ())
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(caller, ours):
-            return
         if isinstance(caller, stock):
+            if getattr(caller, "runs_pipelines", False):
+                return
             raise ConfigError(
                 f"{type(caller).__module__}.{type(caller).__name__} cannot run the pipeline that pipeline.stages asks "
                 "for. Write `from zero_ext.hf import Trainer` (or SFTTrainer), or remove pipeline.stages."

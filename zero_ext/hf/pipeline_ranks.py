@@ -42,21 +42,6 @@ class PipelineRanks:
             everyone.update(entries)
         return everyone
 
-    def pool(self, mine: list[Any]) -> list[Any]:
-        """The items of all ranks in their order, on the first stage's rank. The others get as many Nones."""
-        first, *others = self.side.ranks
-        if self.side.rank == first:
-            items = mine + [item for rank in others for item in pickle.loads(self.side.recv(rank))]
-            self.side.broadcast(str(len(items)).encode(), first)
-            return items
-        self.side.send(pickle.dumps(tree_map_only(torch.Tensor, _compact_on_host, mine)), first)
-        return [None] * int(self.side.broadcast(b"", first))
-
 
 def _is_form(leaf: Any) -> bool:
     return isinstance(leaf, _Form)
-
-
-def _compact_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A pickled view takes along all that it is a view of."""
-    return tensor.detach().to("cpu", copy=True)

@@ -5,17 +5,15 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
-import torch
-import torch.distributed as dist
 
-from zero_ext.comm import accelerator_device
+from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, experts, stock, support
 from zero_ext.pipe.budget.keeper import MemoryBudget
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
-from zero_ext.pipe.module import placement_of
+from zero_ext.pipe.layer_list import pipelined
 from zero_ext.pipe.optim import frozen
 
 
@@ -29,10 +27,11 @@ def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractCon
 def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tuple[Any, Any], **arguments: Any) -> Any:
     """``arguments`` are those of DeepSpeed's constructor."""
     module, config, parsed = arguments["model"], arguments["config"], arguments["config_class"]
-    verify(stock.meet_as_stock_would(module))
-    v_shaped = placement_of(module).v_shaped
+    verify(ranks := stock.meet_as_stock_would(module))
+    model, zero_stage = pipelined(module), int(parsed.zero_optimization_stage)
+    schedule, v_shaped = support.schedule_for(model.placement, settings), model.placement.v_shaped
     in_deepspeed = stock_classes[v_shaped]
-    if feature := support.left_to_stock(module, config, int(parsed.zero_optimization_stage), settings):
+    if feature := support.left_to_stock(config, zero_stage, schedule, model.runs_on_stock_executor):
         if settings.memory_budget is not None:
             raise ConfigError(
                 f"{feature} needs DeepSpeed's own pipeline executor, which has no memory_budget. Drop one."
@@ -44,9 +43,10 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
         return in_deepspeed(**arguments)
 
     expert_sizes, uneven = experts.survey_experts(module)
-    support.check_setup(module, config, parsed, support.schedule_for(module, settings), bool(expert_sizes), uneven)
-    support.reduce_mode(support.schedule_for(module, settings), int(parsed.zero_optimization_stage), settings.reduce)
-    _refuse_together(module, support.check_layers(module))
+    support.check_setup(model.placement, config, parsed, schedule, bool(expert_sizes), uneven)
+    support.reduce_mode(schedule, zero_stage, settings.reduce)
+    with comm.Failures(comm.group(ranks, "checking the layers"), "Building the pipeline", ConfigError).together():
+        support.check_layers(module)
     if uneven:
         experts.create_expert_groups(module, expert_sizes, parsed)
     frozen.fill_empty_groups(arguments)
@@ -55,10 +55,3 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
     if settings.memory_budget is not None:
         engine.budget = MemoryBudget(engine, settings)
     return engine
-
-
-def _refuse_together(module: Any, problem: str | None) -> None:
-    culprit = torch.tensor(dist.get_rank() if problem else -1, device=accelerator_device())
-    dist.all_reduce(culprit, dist.ReduceOp.MAX, module.mpu().get_model_parallel_group())
-    if (rank := int(culprit.item())) >= 0:
-        raise ConfigError(problem or f"Rank {rank} refuses its layers, and its error says why.")

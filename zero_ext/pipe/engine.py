@@ -21,8 +21,8 @@ from zero_ext.pipe import customisations, reporting, stock, support
 from zero_ext.pipe.checkpoint.methods import CheckpointMethods
 from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
 from zero_ext.pipe.experts import survey_experts
-from zero_ext.pipe.module import placement_of
-from zero_ext.pipe.module_tree import ModuleTree
+from zero_ext.pipe.layer_list import pipelined
+from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.optim import norm
 from zero_ext.pipe.optim.gradients import WholeGradients, tied_across_ranks
 from zero_ext.pipe.optim.sharded_gradients import MicroBatchReduction, StepReduction
@@ -31,31 +31,30 @@ from zero_ext.pipe.optim.tied_hooks import TiedHookCheck
 from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.plan.program import PlanOptions
 from zero_ext.pipe.plan.routes import RoutedProgram, routed_program
+from zero_ext.pipe.protocol import Pipelined
 from zero_ext.pipe.runtime import results, saved_tensors, split
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
 from zero_ext.pipe.runtime.executor import Executor, Step
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 from zero_ext.pipe.runtime.results import LossAccumulator, Means
-from zero_ext.pipe.runtime.stage import Stage, stages_of
+from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import Wiring, connect
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, and those of all replicas
-
-_PLAIN_VALUES = frozenset((type(None), bool, int, float, torch.Tensor, type(iter([]))))
 
 
 class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     """DeepSpeed's pipeline engine on another executor. ``initialize`` builds it."""
 
     budget: Any = None  # chooses the schedule and the recomputed layers under pipeline.memory_budget
+    is_destroyed = False
     data_iterator: Any
 
     def __init__(
         self, *args: Any, settings: PipelineSettings | None = None, verify: Verify | None = None, **kwargs: Any
     ) -> None:
-        self._tree = ModuleTree()
         stock.construct(self, *args, **kwargs)
         stock.remove_idle_forward_hooks(self)
         self._settings = settings or parse_section(self.config.get("zero_ext", {})).pipeline
@@ -63,9 +62,8 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self._tied_hooks = TiedHookCheck()
         self._customisations = customisations.Watch()
         self.measures_gradient_norm = bool(self.monitor.enabled)  # even where no clipping needs it
-        self.module.is_driven = True
-        placement = placement_of(self.module)
-        self.stages: list[Stage] = stages_of(self.module, placement.stages_of(self.stage_id))
+        placement = self.pipelined.placement
+        self.stages: list[Stage] = self.pipelined.build_stages()
         norm.count_untied_parameters(self.module)
         sharded = self.zero_optimization_partition_gradients()
         self._sharded = ShardedState(self, self.stages) if sharded else None
@@ -76,15 +74,12 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         self.clock = self._wiring.clock
         independent = not (survey_experts(self.module)[0] or self.zero_optimization_partition_weights())
         self._consensus = Consensus(self.clock, self.grid.data_parallel_id, independent)
-        self.set_schedule(support.schedule_for(self.module, self._settings), self._settings.reduce)
+        self.set_schedule(support.schedule_for(placement, self._settings), self._settings.reduce)
         self._customisations.check(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """A step sets many counters and flags, and a module's search for parameters among them is slow."""
-        if type(value) in _PLAIN_VALUES and name in self.__dict__:
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
+    @property
+    def pipelined(self) -> Pipelined:
+        return pipelined(self.module)
 
     def set_schedule(self, name: str, reduce: str | None = None) -> None:
         """Between steps, on every rank: change to another schedule for this placement, or to another ``reduce``."""
@@ -102,23 +97,30 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         super().set_train_batch_size(train_batch_size)
 
     def train_batch(
-        self, data_iter: Any = None, *, data: Any = None, num_micro_batches: int | None = None
+        self,
+        data_iter: Any = None,
+        *,
+        data: Any = None,
+        num_micro_batches: int | None = None,
+        objective: Objective | None = None,
     ) -> torch.Tensor:
         """Train on one batch and return its mean loss, an fp32 scalar on every rank.
 
         The data is an iterator, a callable, a ``WholeBatch`` or a ``SplitFetch``. Only an iterator is
         kept, for later calls that pass no data. ``num_micro_batches`` is for a step of another length
-        than ``gradient_accumulation_steps``, such as an epoch's last.
+        than ``gradient_accumulation_steps``, such as an epoch's last. ``objective(model, batch)`` gives a split
+        model's ``(loss, metrics)`` in place of its own loss.
         """
         data = _one_of(data_iter, data)
         if hasattr(data, "__next__"):
             self.set_dataiterator(data)
         num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
+        objective = self.pipelined.objective(objective, computes_loss=True)
         try:
             with self._one_step() as interrupt:
                 request = StepRequest("train_batch", num_micro_batches, f"{self.schedule_name}, {self.reduce_mode}")
                 self._consensus.before_passes(request, self._check_can_train)
-                self._train(self.data_iterator if data is None else data, num_micro_batches, interrupt)
+                self._train(self.data_iterator if data is None else data, num_micro_batches, objective, interrupt)
         finally:
             if is_spent(self.data_iterator):
                 self.data_iterator = iter(())
@@ -134,6 +136,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         num_micro_batches: int | None = None,
         *,
         data: Any = None,
+        objective: Objective | None = None,
     ) -> Any:
         """Evaluate one batch, from the same kinds of data as :meth:`train_batch`.
 
@@ -145,6 +148,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             raise ValueError(f"reduce_output must be 'avg' or None, and is {reduce_output!r}.")
         data, average = _one_of(data_iter, data), reduce_output is not None
         shared = bool(compute_loss and (bcast_loss or self.monitor.enabled))
+        objective = self.pipelined.objective(objective, compute_loss)
         self.module.eval()
         with self._one_step() as interrupt, torch.no_grad():
             self._consensus.before_passes(
@@ -153,29 +157,28 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             losses = LossAccumulator(
                 num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
             )
-            step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), losses, interrupt)
+            step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), objective, losses, interrupt)
             result, logits = self._run(self._wiring, step, _mean_loss, shares=shared)
         checkpointing.reset()
         reporting.after_evaluation(self, result if compute_loss else None)
         return (result, logits) if return_logits else result
 
-    def rehearse(self, stages: Sequence[Stage], inputs: Any, labels: Any) -> None:
+    def rehearse(self, stages: Sequence[Stage], inputs: Any, labels: Any, objective: Objective | None) -> None:
         """Collective. Run one micro-batch forward through ``stages`` with autograd on, to measure them."""
-        paired = not getattr(self.module, "takes_whole_batch", False)
-        feed = self._feed(lambda: (inputs, labels) if paired else inputs, 1, None)
+        feed = self._feed(lambda: inputs if self.pipelined.takes_whole_batch else (inputs, labels), 1, None)
         wiring = dataclasses.replace(self._wiring, stages={stage.index: stage for stage in stages})
         with torch.enable_grad():
-            step = self._step(False, feed, LossAccumulator(1, average=False), DeferredInterrupt())
+            step = self._step(False, feed, objective, LossAccumulator(1, average=False), DeferredInterrupt())
             self._run(wiring, step, lambda own, mean: None, shares=False)
 
-    def clip_fp32_gradients(self) -> None:
-        (customisations.clipping() or norm.clip_unwrapped)(self)
-
-    def zero_grad(self) -> None:
-        self._tree.clear_gradients(self.module)
+    def clip_fp32_gradients(self) -> Any:
+        return (customisations.clipping() or norm.clip_unwrapped)(self)
 
     def destroy(self) -> None:
         """Also breaks the engine's references to itself, so that ``del`` frees it without the collector."""
+        if self.is_destroyed:  # its parameters may belong to another engine by now
+            return
+        self.is_destroyed = True
         super().destroy()
         stock.break_cycles(self)
         if (sharded := vars(self).get("_sharded")) is not None:
@@ -190,13 +193,15 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             raise ZeroExtError(problem)
         self._customisations.check(self)
 
-    def _train(self, data: Any, num_micro_batches: int, interrupt: DeferredInterrupt) -> None:
-        self._tree.set_training(self.module)
+    def _train(
+        self, data: Any, num_micro_batches: int, objective: Objective | None, interrupt: DeferredInterrupt
+    ) -> None:
+        self.module.train()
         self.timers("train_batch").start()
         feed = self._feed(data, num_micro_batches, self.batch_fn)
         if self.budget is not None:
             try:
-                self.budget.before_step(self, feed, num_micro_batches)
+                self.budget.before_step(self, feed, num_micro_batches, objective)
             except comm.CommError:
                 raise
             except ZeroExtError as refusal:  # which it raises on every rank
@@ -206,7 +211,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             additional_losses=self.module.get_additional_losses,
             typical_count=self._typical_count if stock.computes_in_fp16(self) else None,
         )
-        step = self._step(True, feed, losses, interrupt)
+        step = self._step(True, feed, objective, losses, interrupt)
         with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
             summary, _ = self._run(self._wiring, step, functools.partial(self._summary, losses), shares=True)
 
@@ -249,26 +254,31 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     def _feed(self, data: Any, num_micro_batches: int, batch_fn: Any) -> Feed:
         ends = {Part.INPUTS: 0, Part.LABELS: self._wiring.placement.stages - 1}
         wanted = {part for part, stage in ends.items() if stage in self._wiring.stages}
-        paired = not getattr(self.module, "takes_whole_batch", False)
-        return Feed(data, num_micro_batches, wanted, batch_fn, self._loader, paired)
+        return Feed(data, num_micro_batches, wanted, batch_fn, self._loader, not self.pipelined.takes_whole_batch)
 
-    def _step(self, training: bool, feed: Feed, losses: LossAccumulator, interrupt: DeferredInterrupt) -> Step:
+    def _step(
+        self,
+        training: bool,
+        feed: Feed,
+        objective: Objective | None,
+        losses: LossAccumulator,
+        interrupt: DeferredInterrupt,
+    ) -> Step:
         gradients = WholeGradients(self)
         if self._sharded is not None:
             kind = StepReduction if self.reduce_mode == "step" else MicroBatchReduction
             gradients = kind(self, self._sharded, training)
-        return Step(training, feed, losses, gradients, interrupt, functools.partial(self._call_stage, training))
+        call_stage = functools.partial(self._call_stage, self.pipelined, training)
+        return Step(training, feed, objective, losses, gradients, interrupt, call_stage)
 
-    def _call_stage(self, training: bool, stage: Stage, forward: Callable[[Any], Any], inputs: Any) -> Any:
+    def _call_stage(
+        self, module: Pipelined, training: bool, stage: Stage, forward: Callable[[Any], Any], inputs: Any
+    ) -> Any:
         """Through the module, for its hooks, but not through ``DeepSpeedEngine.forward``, which scales gradients."""
         if training and self.budget is not None:
             self.budget.before_forward(stage, inputs)
-        module = self.module
-        with overridden(module, forward=forward):
-            if not (self.torch_autocast_enabled() or torch.is_autocast_enabled()):
-                return module(inputs)
-            with autocast_if_enabled(self):
-                return module(inputs)
+        with autocast_if_enabled(self):
+            return module.call(forward, inputs)
 
     def _run(self, wiring: Wiring, step: Step, summarise: Summarise, shares: bool) -> tuple[Any, Any]:
         """Run the micro-batches and agree on the outcome. Returns the summary, and the logits.
@@ -326,6 +336,8 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
 
     @contextmanager
     def _one_step(self) -> Iterator[DeferredInterrupt]:
+        if self.is_destroyed:
+            raise ZeroExtError("This engine has been destroyed, or its model has been given to a newer engine.")
         try:
             with self._consensus.step() as interrupt:
                 yield interrupt

@@ -1,6 +1,7 @@
-"""A loss that weighs every target of a step the same."""
+"""What a micro-batch's loss is: the objective that computes it, and a sum that weighs every target the same."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,3 +17,15 @@ class LossSum(NamedTuple):
 
     total: torch.Tensor
     count: torch.Tensor | float  # type: ignore[assignment]
+
+
+class Outcome(NamedTuple):
+    """Of one micro-batch, on the last stage."""
+
+    loss: Any
+    metrics: Mapping[str, Any] | None = None  # averaged as the loss is, into ``engine.agg_additional_losses``
+    outputs: Any = None  # what ``eval_batch(return_logits=...)`` returns
+
+
+Objective = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
+"""Takes the model and a micro-batch, calls the model once, and returns ``(loss, metrics)`` or an ``Outcome``."""

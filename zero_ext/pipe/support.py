@@ -6,9 +6,9 @@ from typing import Any
 from zero_ext import compat
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.module import placement_of
 from zero_ext.pipe.optim import zero_init
 from zero_ext.pipe.plan import schedules
+from zero_ext.pipe.plan.schedules import Placement
 
 # Features that hook into stock's executor, or into the parts of the engine that ours leaves out.
 STOCK_ONLY = (
@@ -47,8 +47,8 @@ def _is_on(config: Any, path: str) -> bool:
     return _setting(config, path) not in (None, False, 0)
 
 
-def schedule_for(module: Any, settings: PipelineSettings) -> str:
-    return settings.schedule or schedules.schedules_for(placement_of(module))[0]
+def schedule_for(placement: Placement, settings: PipelineSettings) -> str:
+    return settings.schedule or schedules.schedules_for(placement)[0]
 
 
 def reduce_mode(schedule: str, zero_stage: int, asked: str | None) -> str:
@@ -64,11 +64,10 @@ def reduce_mode(schedule: str, zero_stage: int, asked: str | None) -> str:
     return asked or ("step" if needs_whole_stage or zero_stage < 2 else "micro_batch")
 
 
-def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineSettings) -> str | None:
+def left_to_stock(config: Any, zero_stage: int, schedule: str, stock_can_run_module: bool) -> str | None:
     """The setting that needs stock's executor, if any. Refuses a job that needs both executors."""
     feature = next((path for path in STOCK_ONLY if _is_on(config, path)), None)
-    schedule = schedule_for(module, settings)
-    if feature and hasattr(module, "build_stages"):
+    if feature and not stock_can_run_module:
         raise ConfigError(f"{feature} needs DeepSpeed's own pipeline executor, which cannot split a model.")
     if feature and (zero_stage > 1 or not schedules.SCHEDULES[schedule].in_stock):
         wanted = f"ZeRO-{zero_stage}" if zero_stage > 1 else f"the schedule {schedule}"
@@ -76,9 +75,11 @@ def left_to_stock(module: Any, config: Any, zero_stage: int, settings: PipelineS
     return feature
 
 
-def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: bool, uneven_experts: bool) -> None:
+def check_setup(
+    placement: Placement, config: Any, parsed: Any, schedule: str, experts: bool, uneven_experts: bool
+) -> None:
     """``parsed`` is DeepSpeed's reading of ``config``. Every rank comes to the same verdict."""
-    stage, placement = int(parsed.zero_optimization_stage), placement_of(module)
+    stage = int(parsed.zero_optimization_stage)
     compat.require("pipeline engine", _OFF)
     compat.require("checkpointing", _OFF)
     if stage > 1:
@@ -100,11 +101,10 @@ def check_setup(module: Any, config: Any, parsed: Any, schedule: str, experts: b
         )
 
 
-def check_layers(module: Any) -> str | None:
-    """A problem with this rank's own layers, which other ranks may not have."""
+def check_layers(module: Any) -> None:
+    """Of this rank alone. Other ranks' layers may have no such problem."""
     if zero_init.sharded_beyond_stage(module):
-        return (
+        raise ConfigError(
             "A layer was built under zero.Init before the pipeline module, so it is sharded across stages. "
             "Give the module LayerSpec objects, and build the module itself under zero.Init."
         )
-    return None

@@ -98,6 +98,15 @@ def test_evaluation_and_a_loss_of_ones_own():
         losses = F.cross_entropy(model(**batch).logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
         return zero_ext.LossSum((losses * weights).sum(), weights.sum())
 
+    def with_length(model, batch):
+        return model(**batch).loss, {"length": batch["input_ids"].shape[1]}
+
+    losses = [whole(**batch).loss.detach() for batch in batches]
+    step = {"num_micro_batches": 3, "objective": with_length}
+    torch.testing.assert_close(engine.eval_batch(iter(batches), **step), sum(losses) / 3)
+    with pytest.raises(zero_ext.ZeroExtError, match=r"returns the pair \(loss, metrics\), and this one a Tensor"):
+        engine.train_batch(iter(batches), num_micro_batches=3, objective=lambda model, batch: model(**batch).loss)
+
     engine.module.compute_loss = weighted
     generator = torch.Generator().manual_seed(0)
     batches = micro_batches(2, shortest=600)
@@ -106,6 +115,10 @@ def test_evaluation_and_a_loss_of_ones_own():
     torch.testing.assert_close(
         engine.train_batch(iter(batches), num_micro_batches=2), sum(totals).detach() / sum(counts)
     )
+    batches = micro_batches(3)
+    engine.train_batch(iter(batches), **step)
+    lengths = [batch["input_ids"].shape[1] for batch in batches]
+    assert engine.agg_additional_losses["length"].item() == pytest.approx(sum(lengths) / 3)
 
 
 @on_ranks(2)
@@ -188,7 +201,7 @@ def test_errors_name_their_cause():
 
     engine = split(model := llama())
     with pytest.raises(zero_ext.ConfigError, match="already been split"):
-        split(model)
+        split(model, partition=[0, 4])
     ids = micro_batches(1)[0]["input_ids"]
     for batch, message in (({"input_ids": ids}, "no labels, only input_ids"), ((ids, ids), "this one is a tuple")):
         with pytest.raises(zero_ext.ZeroExtError, match=message):

@@ -17,7 +17,7 @@ from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf.budget import choose_layout
 from zero_ext.hf.pieces import base_of
-from zero_ext.hf.split import absent, optimizer
+from zero_ext.hf.split import absent, earlier, optimizer
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
@@ -39,20 +39,25 @@ def split_arguments(
     failures = comm.Failures(comm.world("splitting the model"), "Splitting the model")
     with failures.together():
         _check_arguments(arguments, settings)
-        parsed, shards = _parse(config, replicas), SetAsideShards(model)
+        parsed, split = _parse(config, replicas), earlier.take_back(model, settings.stages, settings.partition)
+        shards = SetAsideShards(model)
     dtype = _engine_dtype(parsed)
     with shards:
         with failures.together(), _explained(model):
             anatomy = Anatomy(model)
-            survey = Survey(model, device, dtype)
+            survey = split.survey if split else Survey(model, device, dtype)
         _check_depth(len(anatomy.layers), settings)
-        schedule, placement, partition = choose_layout(
-            model, anatomy.layers, settings, config, arguments.get("optimizer")
-        )
+        if split:
+            schedule, placement, partition = settings.schedule or split.schedule, split.placement, split.partition
+        else:
+            schedule, placement, partition = choose_layout(
+                model, anatomy.layers, settings, config, arguments.get("optimizer")
+            )
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         _check_setup(config, parsed, settings, placement)
         with failures.together(), _explained(model):
-            survey.rehearse(partition)
+            if not split:
+                survey.rehearse(partition)
         ownership = Ownership(anatomy, survey, partition)
         # DeepSpeed numbers the ranks stage by stage.
         stages = set(placement.stages_of(dist.get_rank() // replicas))
@@ -65,11 +70,11 @@ def split_arguments(
     for tensor, name in ownership.names.items():
         if tensor not in mine:
             absent.give_up(tensor, name, dtype)
+    earlier.remember(model, survey, schedule, placement, partition)
     _guard_stored_results(ownership, stages)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
-    module = SplitModel(ownership, placement)
-    module.schedule_is_open = schedule_is_open  # a memory budget may still change it
+    module = SplitModel(ownership, placement, schedule_is_open)
     replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
     return {"model": module, **replaced}, settings
 
@@ -88,8 +93,12 @@ def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -
         )
     if arguments.get("mpu") is not None or arguments.get("mesh_param") is not None:
         raise ConfigError("zero_ext.pipeline.stages places the ranks itself, and takes no mpu or mesh_param.")
-    if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()):
-        raise ConfigError("This model has already been split, and lacks the other ranks' weights. Build it again.")
+    if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()) and not earlier.was_split(
+        model
+    ):
+        raise ConfigError(
+            "This model holds one that has already been split. Save that, load it again, and wrap it then."
+        )
 
 
 def _check_depth(layers: int, settings: PipelineSettings) -> None:
@@ -113,15 +122,9 @@ def _engine_dtype(parsed: Any) -> torch.dtype | None:
 
 def _check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
     """What the engine would refuse later, when the model has already lost the other ranks' weights."""
-    outline = SimpleNamespace(
-        num_pipeline_stages=lambda: placement.ranks,
-        phase_bounds=placement.stages_of(0),
-        v_shaped=placement.v_shaped,
-        build_stages=None,
-    )
-    schedule, zero_stage = support.schedule_for(outline, settings), int(parsed.zero_optimization_stage)
-    support.left_to_stock(outline, config, zero_stage, settings)
-    support.check_setup(outline, config, parsed, schedule, experts=False, uneven_experts=False)
+    schedule, zero_stage = support.schedule_for(placement, settings), int(parsed.zero_optimization_stage)
+    support.left_to_stock(config, zero_stage, schedule, SplitModel.runs_on_stock_executor)
+    support.check_setup(placement, config, parsed, schedule, experts=False, uneven_experts=False)
     support.reduce_mode(schedule, zero_stage, settings.reduce)
 
 

@@ -1,6 +1,7 @@
 """The pipeline module around a split model: what this rank holds, under the user's own names."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,11 +10,15 @@ from torch import nn
 
 from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.split import objectives
 from zero_ext.hf.split.forward import ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
+from zero_ext.pipe.checkpoint.views import SplitModelView
+from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.module import PipelineModule
 from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.runtime.stage import Stage
 
 
 class SplitModel(PipelineModule):
@@ -26,11 +31,13 @@ class SplitModel(PipelineModule):
             It calls the model once, and returns a scalar or a ``LossSum``.
     """
 
-    takes_whole_batch = True
+    takes_whole_batch = may_skip_layers = True
+    runs_on_stock_executor = False
+    partition_setting = "zero_ext.pipeline.partition"
     compute_loss: ModelCall | None = None
 
-    def __init__(self, ownership: Ownership, placement: Placement) -> None:
-        self._ownership, self._placement = ownership, placement
+    def __init__(self, ownership: Ownership, placement: Placement, schedule_is_open: bool) -> None:
+        self._ownership, self.placement, self.schedule_is_open = ownership, placement, schedule_is_open
         self.partition, self.v_shaped = ownership.partition, placement.v_shaped
         super().__init__(layers=[None] * sum(self.partition), num_stages=placement.ranks)
         self.stages_per_rank = placement.stages_per_rank
@@ -39,12 +46,30 @@ class SplitModel(PipelineModule):
     def model(self) -> Any:
         return self._ownership.anatomy.model
 
-    def build_stages(self) -> list[ModelStage]:
-        indices = self._placement.stages_of(self.stage_id)
+    def build_stages(self) -> list[Stage]:
+        indices = self.placement.stages_of(self.stage_id)
         return [ModelStage(self, self._ownership, index, accelerator_device()) for index in indices]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise ZeroExtError("A split model runs through the engine's train_batch and eval_batch.")
+    def objective(self, given: Objective | None, computes_loss: bool) -> Objective:
+        if self.loss_fn is not None:
+            raise ZeroExtError("A split model has no loss_fn. Set its compute_loss to a function of (model, batch).")
+        if given is not None:
+            return given
+        if self.compute_loss is not None:
+            return functools.partial(objectives.loss_from, self.compute_loss)
+        own_loss = functools.partial(objectives.own_loss, self._ownership.survey.shifts_labels)
+        return own_loss if computes_loss else objectives.no_loss
+
+    def call(self, stage_pass: Callable[[Any], Any], inputs: Any) -> Any:
+        return self(inputs, stage_pass=stage_pass)
+
+    def forward(self, *inputs: Any, stage_pass: Callable[[Any], Any] | None = None, **_: Any) -> Any:
+        if stage_pass is None:
+            raise ZeroExtError("A split model runs through the engine's train_batch and eval_batch.")
+        return stage_pass(*inputs)
+
+    def checkpoint_view(self, engine: Any) -> SplitModelView:
+        return SplitModelView(engine)
 
     def train(self, mode: bool = True) -> "SplitModel":
         self.training = mode
@@ -61,14 +86,14 @@ class SplitModel(PipelineModule):
         self._local_start, self._local_stop = self.phase_bounds[phase]
 
     def stage_owner(self, layer_idx: int) -> int:
-        return self._placement.rank_of(next(s for s, stop in enumerate(self.parts[1:]) if layer_idx < stop))
+        return self.placement.rank_of(next(s for s, stop in enumerate(self.parts[1:]) if layer_idx < stop))
 
     def get_tied_weights_and_groups(self) -> list[tuple[Any, Any]]:
         return [(tie["module"].weight, tie["group"]) for tie in self.tied_comms.values()]
 
     def _partition_layers(self, method: str = "") -> None:
         self.parts = [sum(self.partition[:stage]) for stage in range(len(self.partition) + 1)]
-        self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in self._placement.stages_of(self.stage_id)]
+        self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in self.placement.stages_of(self.stage_id)]
         self.activate_phase(0)
 
     def _build(self) -> None:
@@ -97,11 +122,11 @@ class SplitModel(PipelineModule):
 
     def _shared_tensors(self) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
         for tensor, stages in self._ownership.stages.items():
-            if len(holders := sorted({self._placement.rank_of(stage) for stage in stages})) > 1:
+            if len(holders := sorted({self.placement.rank_of(stage) for stage in stages})) > 1:
                 yield tensor, tuple(holders)
 
     def _group_of(self, stages: tuple[int, ...]) -> Any:
-        if len(stages) == self._placement.ranks:
+        if len(stages) == self.placement.ranks:
             return self._grid.get_pipe_parallel_group()
         pipelines = self._topo.get_axis_comm_lists("pipe")
         return dist.new_subgroups_by_enumeration([[ranks[stage] for stage in stages] for ranks in pipelines])[0]

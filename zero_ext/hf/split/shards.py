@@ -17,7 +17,7 @@ class SetAsideShards:
     def __init__(self, model: torch.nn.Module) -> None:
         self._sharded: list[Any] = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
         self._states: dict[torch.Tensor, tuple[torch.Tensor, dict[str, Any]]] = {}
-        if any(plain_shard(weight) is None or hasattr(weight, "_z3_optimizer") for weight in self._sharded):
+        if any(plain_shard(weight) is None or getattr(weight, "_z3_optimizer", None) for weight in self._sharded):
             raise ConfigError(
                 "zero_ext.pipeline.stages cannot take weights that ZeRO-3 keeps on NVMe, quantized, or for another "
                 "engine. Build the model with zero_ext.hf.from_pretrained."

@@ -1,4 +1,4 @@
-"""A stage of a split model: its part of the forward pass, its recomputed layers, and the loss."""
+"""A stage of a split model: its part of the forward pass, and its recomputed layers."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -6,23 +6,23 @@ from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
 from zero_ext.hf.split.absent import UNFORESEEN, running_on
 from zero_ext.hf.split.anatomy import SplitError, attribute_tensors
-from zero_ext.hf.split.forward import Batch, ForwardPass, ModelCall
+from zero_ext.hf.split.forward import ForwardPass
+from zero_ext.hf.split.objectives import no_loss
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss import ChunkedHead
-from zero_ext.pipe.loss import IGNORED, LossSum
+from zero_ext.pipe.loss import Objective, Outcome
 from zero_ext.pipe.runtime.stage import Stage, Unit
 
 
 class ModelStage(Stage):
-    """``module`` is the ``SplitModel``, whose ``compute_loss`` may be set at any time."""
+    """``module`` is the ``SplitModel``. Every stage calls the objective, and all but the last leave it at the cut."""
 
     def __init__(self, module: Any, ownership: Ownership, index: int, device: torch.device) -> None:
         self._anatomy, self._survey, self._positions = ownership.anatomy, ownership.survey, ownership.positions[index]
@@ -43,57 +43,32 @@ class ModelStage(Stage):
     def units(self) -> list[Unit]:
         return self._units
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any, objective: Objective | None = None) -> Any:
+        result = self._run(inputs, objective)
         if self._is_last:
-            return self._run(inputs, functools.partial(self._outputs_and_loss, wanted=False))[1]
-        message = self._run(inputs, self._module.compute_loss or _call_for_mean)
+            return _outcome(result).outputs
         if self.index == 0 and not any(parameter.requires_grad for parameter in self._parameters):
             # Transformers marks the embeddings as needing a gradient, for the sake of its own checkpoints.
-            return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, message)
-        return message
+            return pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, result)
+        return result
 
-    def forward_with_loss(self, inputs: Any, labels: Any, keep_outputs: bool) -> tuple[Any, Any]:
+    def forward_with_loss(self, inputs: Any, objective: Objective | None, labels: Any, keep_outputs: bool) -> Outcome:
         with self.head.deferred() if self.head and not keep_outputs else nullcontext():
-            loss, logits = self._run(inputs, functools.partial(self._outputs_and_loss, wanted=True))
-        return loss, logits if keep_outputs else None
+            outcome = _outcome(self._run(inputs, objective))
+        return outcome if keep_outputs else outcome._replace(outputs=None)
 
-    def _outputs_and_loss(self, model: Any, batch: Batch, wanted: bool) -> tuple[Any, Any]:
-        if self._module.compute_loss is not None:
-            outputs: list[Any] = []
-            with model.register_forward_hook(lambda module, args, output: outputs.append(output)):
-                loss = self._module.compute_loss(model, batch)
-            return loss, _logits(outputs.pop()) if outputs else None
-        if not wanted:
-            return None, _logits(_call_for_mean(model, batch))
-        count = self._count_targets(batch)
-        output = _call_for_mean(model, batch)
-        total = output["loss"].float() * count if count else _nothing_of(output)  # the mean of no targets is NaN
-        return LossSum(total, count), _logits(output)
-
-    def _count_targets(self, batch: Batch) -> int:
-        if batch.get("labels") is None:
-            raise ZeroExtError(
-                f"The batch has no labels, only {', '.join(batch)}. Add labels, such as a copy of input_ids with "
-                f"{IGNORED} where no loss is wanted, or call eval_batch with compute_loss=False."
-            )
-        if (targets := batch.get("shift_labels")) is None:
-            targets = batch["labels"][..., 1:] if self._survey.shifts_labels else batch["labels"]
-        return int((targets != batch.get("ignore_index", IGNORED)).sum())
-
-    def _run(self, inputs: Any, call: ModelCall) -> Any:
+    def _run(self, inputs: Any, objective: Objective | None) -> Any:
         if not isinstance(inputs, Mapping):
             raise ZeroExtError(
                 "A split model takes batches that are dicts, as collators make them, "
                 f"and this one is a {type(inputs).__name__}."
             )
-        if self._module.loss_fn is not None:
-            raise ZeroExtError("A split model has no loss_fn. Set its compute_loss to a function of (model, batch).")
         with ExitStack() as cleanup:
             always = self._take_over_checkpointing(cleanup)
             cleanup.enter_context(overridden(self, recomputed=self.recomputed | always))
             runner = functools.partial(self._run_block, cleanup)
             forward = ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner)
-            result = forward.run(inputs, call)
+            result = forward.run(inputs, objective or no_loss)
         if not self._is_last:
             self._check_stored(forward)
         return result
@@ -152,16 +127,7 @@ class _RepeatableLayer:
             values.refill(container, contents)
 
 
-def _call_for_mean(model: Any, batch: Batch) -> Any:
-    """The engine divides by the step's number of targets, so the model must not."""
-    return model(**{key: value for key, value in batch.items() if key != "num_items_in_batch"})
-
-
-def _logits(output: Any) -> Any:
-    return output.get("logits") if isinstance(output, Mapping) else None
-
-
-def _nothing_of(output: Any) -> torch.Tensor:
-    """A zero in the graph, so that the backward pass of a micro-batch with no targets is like any other."""
-    rows = output["logits"].flatten(0, -2)
-    return F.cross_entropy(rows, torch.full(rows.shape[:1], IGNORED, device=rows.device), reduction="sum").float()
+def _outcome(result: Any) -> Outcome:
+    if not isinstance(result, Outcome) and (type(result) is not tuple or len(result) != 2):
+        raise ZeroExtError(f"An objective returns the pair (loss, metrics), and this one a {type(result).__name__}.")
+    return Outcome(*result)

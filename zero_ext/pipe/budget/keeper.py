@@ -15,6 +15,7 @@ from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.meter import tensors_in
 from zero_ext.pipe.budget.probe import StageProbe, leaving_no_trace, size_of
 from zero_ext.pipe.data import Feed
+from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.plan import report, schedules, search
 from zero_ext.pipe.plan.costs import Choice, StageCost, ladder_of
 from zero_ext.pipe.plan.search import Job, Plan
@@ -31,7 +32,7 @@ class MemoryBudget:
 
     def __init__(self, engine: Any, settings: PipelineSettings) -> None:
         self._placement, self._schedule, self._reduce = engine._wiring.placement, settings.schedule, settings.reduce
-        if getattr(engine.module, "schedule_is_open", False):
+        if engine.pipelined.schedule_is_open:
             self._schedule = None
         self._budgets, self._overlap = setting.budgets_of(settings, self._placement.ranks), settings.overlap
         self._world, self._link = comm.world("the memory plan"), setting.measure_link(engine.device)
@@ -47,13 +48,13 @@ class MemoryBudget:
         self._measurements, self._largest = Measurements(), list[Size]()
         self._plans: dict[Any, tuple[Plan, Job]] = {}
 
-    def before_step(self, engine: Any, feed: Feed, num_micro_batches: int) -> None:
+    def before_step(self, engine: Any, feed: Feed, num_micro_batches: int, objective: Objective | None) -> None:
         """Collective. Measures the stages if this step has a micro-batch larger than any before, and plans."""
         self._upcoming = {}
         for stage in engine.stages:
             stage.recomputed = frozenset()
         try:
-            self._plan_step(engine, feed, self._agreed_sizes(engine, feed, num_micro_batches))
+            self._plan_step(engine, feed, objective, self._agreed_sizes(engine, feed, num_micro_batches))
         except _FetchFailed:
             pass  # the step raises that error in its turn
         except comm.CommError:
@@ -97,14 +98,14 @@ class MemoryBudget:
         ]
         return sizes + [_UNSEEN] * (count - len(sizes))
 
-    def _plan_step(self, engine: Any, feed: Feed, sizes: list[Size]) -> None:
+    def _plan_step(self, engine: Any, feed: Feed, objective: Objective | None, sizes: list[Size]) -> None:
         known = self._measurements
         by_size = sorted(
             {size for size in sizes if size != _UNSEEN} or {_UNSEEN}, key=lambda size: (-size.elements, size)
         )
         for size in by_size:
             if not known.covers(size):
-                self._measure(engine, feed, sizes.index(size), size)
+                self._measure(engine, feed, objective, sizes.index(size), size)
         if (engine.schedule_name, engine.reduce_mode) != self._chosen:  # the script has called set_schedule
             self._schedule, self._reduce = engine.schedule_name, engine.reduce_mode
 
@@ -112,7 +113,7 @@ class MemoryBudget:
         plan, job = self._plan_for(engine, widest, len(sizes))
         if not plan.fits:  # a bound that was stretched from another size is no ground for a refusal
             for size in [size for size in widest if size in sizes and size not in known.measured]:
-                self._measure(engine, feed, sizes.index(size), size)
+                self._measure(engine, feed, objective, sizes.index(size), size)
             plan, job = self._plan_for(engine, widest, len(sizes))
         if not plan.fits:
             raise ConfigError(report.refusal(plan, job, self._remedies(engine)))
@@ -120,17 +121,21 @@ class MemoryBudget:
         recomputes = any(choice.recomputed for rank in plan.ranks for choice in rank.choices)
         smallest = by_size[-1]
         if recomputes and 0 < smallest.elements < _MUCH_SMALLER * min(size.elements for size in known.measured):
-            self._measure(engine, feed, sizes.index(smallest), smallest, keep_plans=True)
+            self._measure(engine, feed, objective, sizes.index(smallest), smallest, keep_plans=True)
         self._adopt(engine, plan, job, sizes)
 
-    def _measure(self, engine: Any, feed: Feed, index: int, size: Size, keep_plans: bool = False) -> None:
+    def _measure(
+        self, engine: Any, feed: Feed, objective: Objective | None, index: int, size: Size, keep_plans: bool = False
+    ) -> None:
         batch = feed.peek(index)
         if self._world.max(batch is None)[0]:
             raise _FetchFailed
         assert batch is not None
-        probes = {stage.index: StageProbe(stage, engine.module) for stage in engine.stages}
+        probes = {
+            stage.index: StageProbe(stage, engine.module, engine.pipelined.may_skip_layers) for stage in engine.stages
+        }
         with _attached(probes.values()), leaving_no_trace(engine.module):
-            engine.rehearse(engine.stages, *batch)
+            engine.rehearse(engine.stages, *batch, objective)
         mine = engine.stage_id, {index: probe.cost for index, probe in probes.items()}, *setting.state_of(engine)
         everyone = [pickle.loads(message) for message in self._world.all_gather(pickle.dumps(mine))]
         self._measurements.measured[size] = tuple(
@@ -166,8 +171,7 @@ class MemoryBudget:
         remedies = [f"leaving zero_ext.pipeline.{key} unset" for key in keys]
         if engine.module.activation_checkpoint_interval:
             remedies.append("an activation_checkpoint_interval of 0, which leaves recomputation to the budget")
-        is_split = getattr(engine.module, "takes_whole_batch", False)
-        return [*remedies, f"another {'zero_ext.pipeline.partition' if is_split else 'partition_method'}"]
+        return [*remedies, f"another {engine.pipelined.partition_setting}"]
 
     def _adopt(self, engine: Any, plan: Plan, job: Job, sizes: list[Size]) -> None:
         if plan is not self.plan or (engine.schedule_name, engine.reduce_mode) != self._chosen:

@@ -137,8 +137,8 @@ def leaving_no_trace(module: torch.nn.Module) -> Iterator[None]:
 class StageProbe:
     """While it is attached, the stage's next forward pass sets ``cost``."""
 
-    def __init__(self, stage: Stage, module: Any) -> None:
-        self._stage, self._module = stage, module
+    def __init__(self, stage: Stage, module: Any, may_skip_layers: bool) -> None:
+        self._stage, self._module, self._may_skip_layers = stage, module, may_skip_layers
         self._outside, self._anchor = Recorder(), _anchor()
         self._layers: dict[int, Block] = {}
         self._inputs: dict[int, tuple[dict[Key, int], set[Key]]] = {}  # each layer's, and which it saved
@@ -167,7 +167,7 @@ class StageProbe:
         gathering = overridden(self._stage, enter_unit=outside.paused()(self._stage.enter_unit))
         with gathering, overridden(self._module, activation_checkpoint_func=self._run_segment), outside.recording():
             outputs = forward(inputs, *args, **kwargs)
-        is_last = bool(args or kwargs)
+        is_last = "labels" in kwargs
         result = outputs[0] if is_last else outputs
         root, sent = _root_of(result.total if isinstance(result, LossSum) else result), bytes_by_storage(result)
 
@@ -283,7 +283,7 @@ class StageProbe:
         # Layers that are alike share their best time, which takes out noise and the cost of a first call.
         fastest = {block[3:]: block for block in sorted(blocks.values(), key=lambda block: -sum(block[:3]))}
         # A model that drops layers at random may run next time the one that it left out.
-        drops = blocks and getattr(self._module, "takes_whole_batch", False)
+        drops = blocks and self._may_skip_layers
         absent = max(blocks.values(), key=lambda block: block.saved) if drops else Block()
         layers = [fastest[blocks[number][3:]] if number in blocks else absent for number in self._stage.layers]
         return layers, sum(size for key, size in sizes.items() if uses[key] > 1)

@@ -15,7 +15,7 @@ from zero_ext.checkpoint.saved.files import header_name
 from zero_ext.checkpoint.view import overriding_method
 from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import whole_model
-from zero_ext.pipe.checkpoint.views import LayersView, host_copy, view_of, without_frozen
+from zero_ext.pipe.checkpoint.views import LayersView, host_copy, without_frozen
 
 
 class CheckpointMethods(PipelineEngine):
@@ -24,16 +24,18 @@ class CheckpointMethods(PipelineEngine):
 
     @functools.wraps(PipelineEngine.save_checkpoint)
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        return save.save_checkpoint(view_of(self), super().save_checkpoint, *args, **kwargs)
+        return save.save_checkpoint(self.pipelined.checkpoint_view(self), super().save_checkpoint, *args, **kwargs)
 
     @functools.wraps(PipelineEngine.load_checkpoint)
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        return load.load_checkpoint(view_of(self), super().load_checkpoint, *args, **kwargs)
+        return load.load_checkpoint(self.pipelined.checkpoint_view(self), super().load_checkpoint, *args, **kwargs)
 
     @functools.wraps(PipelineEngine.save_16bit_model)
     def save_16bit_model(self, *args: Any, **kwargs: Any) -> bool:
         with overridden(self, _saving_whole_model=True):
-            return save.save_16bit_model(view_of(self), super().save_16bit_model, *args, **kwargs)
+            return save.save_16bit_model(
+                self.pipelined.checkpoint_view(self), super().save_16bit_model, *args, **kwargs
+            )
 
     def _take_model_step(self, *args: Any, **kwargs: Any) -> None:
         """DeepSpeed commits the decoupled writer in ``step``, which a pipeline never calls."""
@@ -55,7 +57,10 @@ class CheckpointMethods(PipelineEngine):
 
         # Stock runs a pipeline only without ZeRO-3, and then looks for a header that names no replica.
         copies = self.zero_optimization_partition_weights() and self.grid.data_parallel_id == 0
-        with overridden(writer, save=save_with_copy if copies and isinstance(view_of(self), LayersView) else stock):
+        with overridden(
+            writer,
+            save=save_with_copy if copies and isinstance(self.pipelined.checkpoint_view(self), LayersView) else stock,
+        ):
             try:
                 super()._save_checkpoint(save_dir, tag, *args, **kwargs)
             finally:
@@ -66,7 +71,7 @@ class CheckpointMethods(PipelineEngine):
 
     def module_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
         """What DeepSpeed's save methods store. For ``save_checkpoint``, a list of layers goes to layer files."""
-        view = view_of(self)
+        view = self.pipelined.checkpoint_view(self)
         if self._saving_whole_model:
             return whole_model.state_on_rank_0(view, exclude_frozen_parameters)
         if not isinstance(view, LayersView):
@@ -92,11 +97,11 @@ class CheckpointMethods(PipelineEngine):
         return None
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> Any:
-        return whole_model.state_on_rank_0(view_of(self), exclude_frozen_parameters)
+        return whole_model.state_on_rank_0(self.pipelined.checkpoint_view(self), exclude_frozen_parameters)
 
     def load_module_state_dict(self, checkpoint: Any, strict: bool = True, *args: Any, **kwargs: Any) -> None:
         """Reached only where the weights cannot go by name, as when a subclass has a loader of its own."""
-        view = view_of(self)
+        view = self.pipelined.checkpoint_view(self)
         if not isinstance(view, LayersView):
             return DeepSpeedEngine.load_module_state_dict(self, checkpoint, strict, *args, **kwargs)
         with self._whole_stage(0):

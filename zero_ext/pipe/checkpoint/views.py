@@ -22,10 +22,6 @@ from zero_ext.zero3.params import is_sharded
 _LOSS = "loss_fn"
 
 
-def view_of(engine: Any) -> "PipelineView":
-    return (SplitModelView if hasattr(engine.module, "build_stages") else LayersView)(engine)
-
-
 def host_copy(value: Any) -> Any:
     """The whole of an entry of a module's state. For a ZeRO-3 parameter it is collective over the replicas."""
     if not torch.is_tensor(value):

@@ -15,7 +15,7 @@ import torch
 from zero_ext import holdings
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.data import Feed, Part
-from zero_ext.pipe.loss import LossSum
+from zero_ext.pipe.loss import LossSum, Objective, Outcome
 from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message
 from zero_ext.pipe.plan.routes import Fetch, RoutedAction, RoutedProgram
 from zero_ext.pipe.plan.schedules import Action, B, F, I, W
@@ -36,6 +36,7 @@ class Step(NamedTuple):
 
     training: bool
     feed: Feed
+    objective: Objective | None
     losses: LossAccumulator
     gradients: Any  # a strategy from ``optim``
     interrupt: DeferredInterrupt
@@ -177,23 +178,24 @@ class Executor:
 
     def _forward(self, routed: RoutedAction, graph: StageGraph) -> None:
         step, stage = self._step, self._wiring.stages[routed.action.stage]
+        forward = functools.partial(stage.forward, objective=step.objective)
         if routed.makes is not None:
-            outputs = step.call_stage(stage, stage.forward, self._inputs(routed, graph))
+            outputs = step.call_stage(stage, forward, self._inputs(routed, graph))
             self._post(routed, graph.end_in_outputs(*boundary.take_apart(outputs, stage.name)))
             return
+        labels, keep = step.feed.take(Part.LABELS), step.losses.keeps_logits
         if step.losses.computes_loss:
-            labels, keep = step.feed.take(Part.LABELS), step.losses.keeps_logits
-            with_loss = functools.partial(stage.forward_with_loss, labels=labels, keep_outputs=keep)
-            loss, outputs = step.call_stage(stage, with_loss, self._inputs(routed, graph))
-        else:
-            step.feed.take(Part.LABELS)
-            loss = outputs = step.call_stage(stage, stage.forward, self._inputs(routed, graph))
+            forward = functools.partial(
+                stage.forward_with_loss, objective=step.objective, labels=labels, keep_outputs=keep
+            )
+        result = step.call_stage(stage, forward, self._inputs(routed, graph))
+        loss, metrics, outputs = result if step.losses.computes_loss else Outcome(result, outputs=result)
         self._clock.begin_loss()
         if step.training:
             loss = loss._replace(total=_scalar(loss.total)) if isinstance(loss, LossSum) else _scalar(loss)
             if (trainable := _trainable(loss)) is not None:
                 graph.end_in(step.gradients.scaled(trainable))
-        step.losses.add(loss, outputs)
+        step.losses.add(loss, outputs, metrics)
 
     def _inputs(self, routed: RoutedAction, graph: StageGraph) -> Any:
         if routed.needs is None:

@@ -57,7 +57,7 @@ class LossAccumulator:
         self.scale = 1.0  # of the backward passes
         self.discard()
 
-    def add(self, value: Any, logits: Any) -> None:
+    def add(self, value: Any, logits: Any, metrics: Mapping[str, Any] | None = None) -> None:
         if self.keeps_logits:
             self._logits.append(logits)
         if self._values and self.averages and isinstance(value, LossSum) != (self._count is not None):
@@ -78,7 +78,7 @@ class LossAccumulator:
             _map(_add_into, self._values[0], value)
         else:
             self._values.append(_map(_widened, value))
-        for name, loss in (self._additional_losses() or {}).items():
+        for name, loss in (metrics or self._additional_losses() or {}).items():
             self._additional[name] = _widened(loss) + self._additional.get(name, 0)
 
     def settle_scale(self) -> None:

@@ -7,19 +7,17 @@ from typing import Any
 
 import torch
 from deepspeed.runtime import utils
-from deepspeed.runtime.pipe.module import PipelineModule
 
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
 from zero_ext.pipe import interleaving
+from zero_ext.pipe.loss import Objective, Outcome
 from zero_ext.pipe.runtime.recompute import checkpoint_function, recompute
 
 Unit = list[torch.nn.Parameter]
 
 
 class Stage(abc.ABC):
-    """A module that has ``build_stages()`` gives the engine stages of its own kind."""
-
     def __init__(self, index: int, layers: range) -> None:
         self.index, self.layers, self.name = index, layers, f"Stage {index}"
         self.recomputed: frozenset[int] = frozenset()  # may change between two forward passes
@@ -27,12 +25,12 @@ class Stage(abc.ABC):
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
 
     @abc.abstractmethod
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any, objective: Objective | None = None) -> Any:
         """What the next stage receives or, on the last stage, the model's outputs."""
 
     @abc.abstractmethod
-    def forward_with_loss(self, inputs: Any, labels: Any, keep_outputs: bool) -> tuple[Any, Any]:
-        """On the last stage: the loss, and the outputs if they are to be kept."""
+    def forward_with_loss(self, inputs: Any, objective: Objective | None, labels: Any, keep_outputs: bool) -> Outcome:
+        """On the last stage. Unless the outputs are to be kept, they need never be whole."""
 
     @abc.abstractmethod
     def parameters(self) -> Iterable[torch.nn.Parameter]:
@@ -55,15 +53,6 @@ def _nothing_to_gather(position: int) -> None:
     return None
 
 
-def stages_of(module: Any, indices: Iterable[int]) -> list[Stage]:
-    """This rank's stages, whose numbers in the pipeline are ``indices``."""
-    if hasattr(module, "build_stages"):
-        return list(module.build_stages())
-    known = (PipelineModule.forward, interleaving.InterleavedModule.forward)
-    kind = LayerStage if type(module).forward in known and "forward" not in vars(module) else CustomForwardStage
-    return [kind(module, position, index) for position, index in enumerate(indices)]
-
-
 class LayerStage(Stage):
     """A run of a ``PipelineModule``'s layers. ``position`` counts this rank's stages."""
 
@@ -84,17 +73,17 @@ class LayerStage(Stage):
         units = [_parameters_of(self._functions[span.start : span.stop]) for span, _ in self._current_segments()]
         return [[parameter for parameter in unit if parameter not in in_loss] for unit in units]
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any, objective: Objective | None = None) -> Any:
         return self._run(inputs, None)
 
-    def forward_with_loss(self, inputs: Any, labels: Any, keep_outputs: bool) -> tuple[Any, Any]:
+    def forward_with_loss(self, inputs: Any, objective: Objective | None, labels: Any, keep_outputs: bool) -> Outcome:
         loss_fn = self._module.loss_fn
         may_fuse = not keep_outputs and self._functions and hasattr(loss_fn, "fuse")
         if may_fuse and (head_and_loss := loss_fn.fuse(self._functions[-1])) is not None:
-            return self._run(inputs, lambda hidden: head_and_loss(hidden, labels)), None
+            return Outcome(self._run(inputs, lambda hidden: head_and_loss(hidden, labels)))
         outputs = self.forward(inputs)
         self.enter_loss()
-        return loss_fn(outputs, labels) if loss_fn else outputs, outputs if keep_outputs else None
+        return Outcome(loss_fn(outputs, labels) if loss_fn else outputs, outputs=outputs if keep_outputs else None)
 
     def _loss_parameters(self) -> Unit:
         return _parameters_of([self._module.loss_fn]) if self._has_loss else []
@@ -114,7 +103,7 @@ class LayerStage(Stage):
     def _run(self, value: Any, fused_head: Callable[[Any], Any] | None) -> Any:
         """``fused_head`` runs in place of the last layer. It holds no logits, so it needs no checkpoint."""
         module, segments = self._module, self._current_segments()
-        vars(module)["micro_offset"] += 1  # past Module.__setattr__, which would cost as much as a small layer
+        module.micro_offset += 1
         seed = module.base_seed * (module.micro_offset + 1) if module.seed_layers else None
         stop = len(self._functions) - (fused_head is not None)
         for position, (span, checkpointed) in enumerate(segments):
@@ -144,7 +133,7 @@ class LayerStage(Stage):
         return self._functions[offset](value)
 
     def _announce(self, offset: int, seed: int | None) -> None:
-        number = vars(self._module)["curr_layer"] = self.layers.start + offset
+        number = self._module.curr_layer = self.layers.start + offset
         if seed is not None:
             (self._module.seed_fn or utils.set_random_seed)(seed + number)
 
@@ -159,7 +148,7 @@ class CustomForwardStage(LayerStage):
     def units(self) -> list[Unit]:
         return []
 
-    def forward(self, inputs: Any) -> Any:
+    def forward(self, inputs: Any, objective: Objective | None = None) -> Any:
         module = self._module
         if self.recomputed:
             raise ConfigError(
@@ -179,8 +168,8 @@ class CustomForwardStage(LayerStage):
         with overridden(module, activation_checkpoint_func=on_this_stage):
             return self._forward(inputs)
 
-    def forward_with_loss(self, inputs: Any, labels: Any, keep_outputs: bool) -> tuple[Any, Any]:
-        return super().forward_with_loss(inputs, labels, keep_outputs=True)  # which rules out a fused head
+    def forward_with_loss(self, inputs: Any, objective: Objective | None, labels: Any, keep_outputs: bool) -> Outcome:
+        return super().forward_with_loss(inputs, objective, labels, keep_outputs=True)  # which rules out a fused head
 
 
 def _parameters_of(functions: Iterable[Any]) -> Unit:

@@ -1,0 +1,30 @@
+"""What the engine asks of the module that it runs. A list of layers and a split Transformers model both answer."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, runtime_checkable
+
+from zero_ext.pipe.loss import Objective
+from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.runtime.stage import Stage
+
+
+@runtime_checkable
+class Pipelined(Protocol):
+    placement: Placement
+    takes_whole_batch: bool  # a micro-batch goes to the first stage whole, and is no pair of inputs and labels
+    may_skip_layers: bool  # so a layer that one pass leaves out may run in the next
+    runs_on_stock_executor: bool
+    schedule_is_open: bool  # a memory budget may replace the schedule in the settings, which the user did not choose
+    partition_setting: str  # what a user changes to move layers between stages
+
+    def build_stages(self) -> list[Stage]:
+        """This rank's stages. Each owns its layers and their parameters."""
+
+    def objective(self, given: Objective | None, computes_loss: bool) -> Objective | None:
+        """What the stages get for one step. ``given`` is the argument of ``train_batch`` or ``eval_batch``."""
+
+    def call(self, stage_pass: Callable[[Any], Any], inputs: Any) -> Any:
+        """Run a stage's forward pass as the module's own, so that the module's hooks see it."""
+
+    def checkpoint_view(self, engine: Any) -> Any:
+        """This rank's tensors, under the names that they have in every layout."""
