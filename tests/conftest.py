@@ -1,6 +1,10 @@
+import math
 import os
+from collections import defaultdict
 
 import pytest
+
+from tests.harness.ranks import STAND_IN
 
 
 def on_gpu(config):
@@ -8,6 +12,7 @@ def on_gpu(config):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "stand_in: a case of an any_device test on the stand-in accelerator")
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # DeepSpeed picks its accelerator once, at import, so a run is either all CPU or all GPU.
@@ -19,10 +24,33 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.fixture(autouse=True)
+def accelerator(request):
+    STAND_IN.set(getattr(request, "param", None) == "stand_in")
+
+
+def pytest_generate_tests(metafunc):
+    if metafunc.definition.get_closest_marker("any_device") and metafunc.config.option.markexpr in ("", "stand_in"):
+        kinds = ["cpu", pytest.param("stand_in", marks=pytest.mark.stand_in)]
+        metafunc.parametrize("accelerator", kinds, indirect=True)
+
+
+def spare_on_stand_in(items):
+    """Of a test with many cases, a plain run repeats at most five on the stand-in."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("stand_in"):
+            cases[item.function].append(item)
+    return {item for each in cases.values() for item in each if item not in each[:: math.ceil(len(each) / 5)]}
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     import torch
 
+    if not config.option.markexpr:
+        spare = spare_on_stand_in(items)
+        items[:] = [item for item in items if item not in spare]
     for item in items:
         if on_gpu(config) and item.get_closest_marker("any_device"):
             item.add_marker(pytest.mark.gpu)

@@ -8,6 +8,8 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.profiler import ProfilerActivity, profile
 
+from tests.harness.ranks import device
+
 
 class Storages:
     """Weak references to storages, which stay alive under views and inside autograd graphs too."""
@@ -42,18 +44,19 @@ def allocations(action):
     gc.collect()
     gc.disable()
     try:
-        return _on_gpu(action) if torch.cuda.is_available() else _on_cpu(action)
+        return _on_cpu(action) if device().type == "cpu" else _on_accelerator(action)
     finally:
         gc.enable()
 
 
-def _on_gpu(action):
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+def _on_accelerator(action):
+    module, own = torch.get_device_module(device()), device()
+    module.synchronize(own)
+    module.reset_peak_memory_stats(own)
+    before = module.memory_allocated(own)
     action()
-    torch.cuda.synchronize()
-    return Allocations(torch.cuda.max_memory_allocated() - before, torch.cuda.memory_allocated() - before)
+    module.synchronize(own)
+    return Allocations(module.max_memory_allocated(own) - before, module.memory_allocated(own) - before)
 
 
 def _on_cpu(action):

@@ -1,12 +1,14 @@
 """Runs a function on real ranks. Each call forks fresh processes from a server that has the imports loaded."""
 
 import contextlib
+import contextvars
 import functools
 import importlib
 import inspect
 import multiprocessing
 import os
 import pickle
+import shutil
 import signal
 import sys
 import tempfile
@@ -17,8 +19,11 @@ from multiprocessing.connection import wait
 
 import pytest
 
+from tests.harness.stand_in import library
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["tests.harness.preload"])
+STAND_IN = contextvars.ContextVar("whether the running test is to use the stand-in accelerator", default=False)
 
 
 class RankFailure(AssertionError):
@@ -26,19 +31,27 @@ class RankFailure(AssertionError):
 
 
 def device():
-    """The device on which this rank computes."""
-    from zero_ext.comm import accelerator_device
+    """The device of this rank. As in a user's script, it is not the current one until something selects it."""
+    import torch
+    from deepspeed.accelerator import get_accelerator
 
-    return accelerator_device()
+    return torch.device(get_accelerator().device_name(int(os.getenv("LOCAL_RANK", 0))))
 
 
-def run_ranks(world, function, *args, timeout=120, **kwargs):
-    """Call the module-level ``function`` on ``world`` ranks and return their results in rank order."""
+def run_ranks(world, function, *args, timeout=120, stand_in=False, **kwargs):
+    """Call the module-level ``function`` on ``world`` ranks and return their results in rank order.
+
+    With ``stand_in``, they compute on the stand-in accelerator.
+    """
+    if stand_in := stand_in or STAND_IN.get():
+        if not shutil.which("g++") or os.getenv("DS_ACCELERATOR") != "cpu":
+            pytest.skip("the stand-in accelerator needs g++, and a run on the CPU")
+        library()
     call = pickle.dumps((function.__module__, function.__qualname__, args, kwargs))
     with tempfile.TemporaryDirectory() as folder:
         pipes = [CONTEXT.Pipe() for _ in range(world)]
         processes = [
-            CONTEXT.Process(target=_rank_main, args=(rank, world, folder, call, pipes[rank][1]))
+            CONTEXT.Process(target=_rank_main, args=(rank, world, folder, stand_in, call, pipes[rank][1]))
             for rank in range(world)
         ]
         try:
@@ -57,13 +70,13 @@ def run_ranks(world, function, *args, timeout=120, **kwargs):
                 _show_output(rank, folder)
 
 
-def on_ranks(*worlds, timeout=120):
+def on_ranks(*worlds, timeout=120, stand_in=False):
     """Make a test's body run on every rank, once for each world size. Its arguments must pickle."""
 
     def decorate(function):
         @functools.wraps(function)
         def test(world_size, **kwargs):
-            run_ranks(world_size, function, timeout=timeout, **kwargs)
+            run_ranks(world_size, function, timeout=timeout, stand_in=stand_in, **kwargs)
 
         extra = inspect.Parameter("world_size", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature([extra, *inspect.signature(function).parameters.values()])
@@ -103,13 +116,15 @@ def _show_output(rank, folder):
             print(f"--- rank {rank}\n{output.read()}")
 
 
-def _rank_main(rank, world, folder, call, pipe):
+def _rank_main(rank, world, folder, stand_in, call, pipe):
     os.setpgrp()
     output = os.open(os.path.join(folder, f"output{rank}"), os.O_WRONLY | os.O_CREAT)
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.chdir(folder)
     try:
+        if stand_in:
+            importlib.import_module("tests.harness.stand_in.device")
         _join_job(rank, world, folder)
         module, name, args, kwargs = pickle.loads(call)
         function = inspect.unwrap(functools.reduce(getattr, name.split("."), importlib.import_module(module)))
@@ -131,8 +146,6 @@ def _join_job(rank, world, folder):
     local_rank = rank % gpus if gpus else rank
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), LOCAL_RANK=str(local_rank), LOCAL_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0", GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    if gpus:
-        torch.cuda.set_device(local_rank)
     if 0 < gpus < world:
         # NCCL takes one rank per GPU and host. Posing as separate hosts lets ranks share a GPU, over loopback.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
