@@ -8,14 +8,14 @@ from typing import Any
 
 import deepspeed
 import torch.distributed as dist
-from deepspeed.runtime.pipe.topology import PipelineParallelGrid
 from deepspeed.utils import groups
 
 import zero_ext
 from zero_ext import comm, compat, gather, memory
-from zero_ext.activation import splitting
+from zero_ext.activation import grids, splitting
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.checkpoint import methods as checkpoint_methods
+from zero_ext.comm import subgroups
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.frozen import refuse_unfreezing
@@ -27,7 +27,7 @@ from zero_ext.pipe.optim import zero_init
 from zero_ext.zero3.init_context import after_first_sharding, number_parameters_alike, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
-_gather_patches, _module_patches = Patches(), Patches()
+_gather_patches, _module_patches, _group_patches = Patches(), Patches(), Patches()
 _engine_numbers = itertools.count()
 _announced: set[str] = set()
 _sharded_groups: set[tuple[int, ...]] = set()
@@ -48,6 +48,7 @@ def switch_on(settings: Settings) -> None:
 def switch_off() -> None:
     _restore_gather()
     _module_patches.undo()
+    _group_patches.undo()
     _announced.clear()
 
 
@@ -88,17 +89,21 @@ def build_engine(
     compat.require("core", '"enabled": false')
     start_up = {name: arguments[name] for name in ("distributed_port", "dist_init_required") if name in arguments}
     deepspeed.init_distributed(**start_up)
+    comm.select_device(arguments.get("args"))
+    subgroups.extend_default_timeouts()
+    if not _group_patches:
+        subgroups.manage(_group_patches)
+        grids.keep_engines_apart(_group_patches)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
-    is_pipeline = isinstance(arguments.get("model"), deepspeed.PipelineModule)
-    if isinstance(groups.mpu, PipelineParallelGrid) and not is_pipeline:
-        groups.mpu = None  # an earlier pipeline has left its grid there, and a plain engine would fail on it
     if settings.pipeline.stages is not None:
         compat.require("splitting of Transformers models", '"pipeline": {"stages": null}')
         check.verify(range(dist.get_world_size()))
         stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
     with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
         result = stock_initialize()
+    if settings.pipeline.stages is not None:
+        groups.mpu = None  # only DeepSpeed's MoE layers would still read it, and the script knows of no grid
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     check.verify(range(dist.get_world_size()))
     number_parameters_alike()

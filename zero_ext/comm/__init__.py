@@ -11,7 +11,14 @@ from typing import Any
 
 import deepspeed.comm
 
-from zero_ext.comm.backend import accelerator_device, group_timeout, job_timeout, set_job_timeout, wait_for_transfer
+from zero_ext.comm.backend import (
+    accelerator_device,
+    group_timeout,
+    job_timeout,
+    select_device,
+    set_job_timeout,
+    wait_for_transfer,
+)
 from zero_ext.comm.failures import Failures
 from zero_ext.comm.groups import CommError, Group, PendingMax
 from zero_ext.comm.job import group, job_store, roll_call, slow_wait, world
@@ -29,6 +36,7 @@ __all__ = [
     "job_timeout",
     "named_ranks",
     "roll_call",
+    "select_device",
     "set_job_timeout",
     "set_slow_rank_warning",
     "slow_wait",

@@ -1,6 +1,7 @@
 """The device and the time-outs of the job's own process groups."""
 
 import functools
+import os
 from datetime import timedelta
 from typing import Any
 
@@ -13,8 +14,19 @@ def accelerator_device() -> torch.device:
     return torch.device(get_accelerator().current_device_name())
 
 
+def select_device(args: Any) -> None:
+    """What DeepSpeed's engine does as it starts, for the work that comes before it. ``args`` is ``initialize``'s."""
+    local_rank = os.getenv("LOCAL_RANK") or os.getenv("OMPI_COMM_WORLD_LOCAL_RANK") or -1
+    if (index := getattr(args, "device_rank", int(local_rank))) >= 0:
+        get_accelerator().set_device(index)
+
+
+def process_groups() -> list[Any]:
+    return list(dist.distributed_c10d._world.pg_map)
+
+
 def group_timeout(process_group: Any) -> timedelta:
-    options = getattr(process_group._get_backend(accelerator_device()), "options", None)
+    options = getattr(process_group._get_backend(process_group._device_types[0]), "options", None)
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
@@ -31,7 +43,7 @@ def wait_seconds() -> float:
 
 def set_job_timeout(seconds: float) -> None:
     """Give the side channel, and every process group that now exists, this time-out."""
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in process_groups():
         group.set_timeout(timedelta(seconds=seconds))
     wait_seconds.cache_clear()
 
