@@ -10,8 +10,10 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
+from zero_ext import hf
+
 RELEASES = ("0.18.9", "0.19.9", "0.20.4")
-OLDEST_HF = ("transformers==5.26.0", "peft==0.21.3", "trl==1.17.1")  # pyproject.toml declares these
+OLDEST_HF = [f"{name}=={release}" for name, release in hf.OLDEST.items()]
 
 
 def passes_on(requirements, pytest_arguments):

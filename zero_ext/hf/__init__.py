@@ -4,12 +4,18 @@ Transformers, PEFT and TRL are optional, so each name is imported when it is fir
 """
 
 import importlib
+import importlib.metadata
 import importlib.util
+import sys
 from typing import Any
+
+from packaging.version import Version
 
 from zero_ext.errors import ZeroExtError
 
 __all__ = ["SFTTrainer", "Trainer", "from_pretrained", "iter_weights", "save_pretrained"]
+
+OLDEST = {"transformers": "5.26", "peft": "0.21.3", "trl": "1.17.1"}
 
 # Each name's module, and the packages that it needs beside Transformers.
 _HOMES: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -26,13 +32,15 @@ class MissingPackageError(ZeroExtError, ImportError):
 
 
 def require(feature: str, *packages: str) -> None:
-    """Raise unless Transformers and ``packages`` are installed."""
+    """Raise unless Transformers and ``packages`` are installed, in releases that are not too old."""
+    extras = "hf,trl" if "trl" in packages else "hf"
+    remedy = f"In your clone of zero_ext, run: pip install '.[{extras}]'"
     if missing := [name for name in ("transformers", *packages) if importlib.util.find_spec(name) is None]:
-        extras = "hf,trl" if "trl" in missing else "hf"
-        raise MissingPackageError(
-            f"{feature} needs {' and '.join(missing)}, which this environment lacks. "
-            f"In your clone of zero_ext, run: pip install '.[{extras}]'"
-        )
+        raise MissingPackageError(f"{feature} needs {' and '.join(missing)}, which this environment lacks. {remedy}")
+    for name in filter(OLDEST.get, ("transformers", *packages)):
+        found = getattr(sys.modules.get(name), "__version__", None) or importlib.metadata.version(name)
+        if Version(Version(found).base_version) < Version(OLDEST[name]):
+            raise ZeroExtError(f"{feature} needs {name} {OLDEST[name]} or later, and {found} is installed. {remedy}")
 
 
 def __getattr__(name: str) -> Any:
