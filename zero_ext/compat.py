@@ -84,6 +84,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C": "_autograd._top_saved_tensors_default_hooks _nn _will_engine_execute_node",
         "torch:Tensor": "_backward_hooks _indices",
         "torch.autograd": "_profiler_enabled",
+        "torch._C:_FunctionBase": "_input_metadata",
     },
     # These mark the releases whose ZeRO copes with parameters that the step's last backward pass does not reach.
     "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads"},
