@@ -48,6 +48,9 @@ def test_check_reads_a_file_as_editors_save_it(check):
         ({**GOOD, "zero_optimization": {"stag": 3}}, [], "DeepSpeed itself would refuse this config: stag"),
         ({**GOOD, "train_batch_size": 30}, [], "DeepSpeed itself would refuse.*batch"),
         (GOOD, ["--replicas", 2], "DeepSpeed itself would refuse.*batch"),
+        ({**GOOD, "train_batch_size": "32"}, [], "train_batch_size: .* Write 32 without the quotes"),
+        ({**GOOD, "gradient_clipping": "1.0", "dump_state": "False"}, [], "(?s)gradient_clipping: .*dump_state: "),
+        ({**GOOD, "optimizer": {"type": "Adam", "params": {"betas": [0.9, "9e-1"]}}}, [], r"params\.betas\[1\]: "),
         ({"zero_ext": {}}, [], "DeepSpeed itself would refuse.*batch"),
         ('{"a": 1,\n"a": 2}', [], "'a' appears twice. DeepSpeed itself would refuse"),
         ('{"zero_ext": {\n"cache": [}}', [], "line 2"),
@@ -56,6 +59,10 @@ def test_check_reads_a_file_as_editors_save_it(check):
 def test_check_names_the_error(check, config, options, message):
     status, _, err = check(config, *options)
     assert status == 1 and re.search(message, err)
+
+
+def test_check_accepts_quoted_numbers_that_deepspeed_converts_or_ignores(check):
+    assert check({**GOOD, "zero_optimization": {"stage": "3"}, "csv_monitor": {"job_name": "7"}, "run": "7"})[0] == 0
 
 
 def test_check_on_a_near_miss_and_a_missing_file(check, command):

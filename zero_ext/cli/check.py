@@ -37,9 +37,11 @@ def run(args: argparse.Namespace) -> int:
                 print(f'There is no "{SECTION}" section, so the variable {VARIABLE} decides.', file=sys.stderr)
             print(json.dumps({SECTION: settings.model_dump()}, indent=2), flush=True)
 
-    from zero_ext.cli.deepspeed_parser import refusal_of
+    from zero_ext.cli.deepspeed_parser import quoted_values, refusal_of
 
-    if refusal := refusal_of(args.config, args.replicas):
+    if quoted := list(quoted_values(config)):
+        errors += quoted
+    elif refusal := refusal_of(args.config, args.replicas):
         errors.append(f"DeepSpeed itself would refuse this config: {refusal}")
     for message in errors:
         print(f"error: {message}", file=sys.stderr)

@@ -3,11 +3,48 @@
 import contextlib
 import io
 import logging
+import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import ValidationError
 
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# DeepSpeed converts the values of its other sections, but hands on these, and those at the top level, as they are.
+_TAKEN_AS_WRITTEN = (
+    "optimizer",
+    "scheduler",
+    "pipeline",
+    "activation_checkpointing",
+    "aio",
+    "autotuning",
+    "checkpoint",
+    "data_efficiency",
+    "flops_profiler",
+    "torch_autocast",
+)
+_NUMBER_OR_FLAG = re.compile(r"\s*([+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|true|false)\s*", re.IGNORECASE)
+
+
+def quoted_values(config: Mapping[str, Any]) -> Iterator[str]:
+    """A message for each number or flag that DeepSpeed would take for text. Its own error names no key."""
+    from deepspeed.runtime import constants
+
+    known = [name for name in vars(constants).values() if isinstance(name, str)]
+    for key, value in config.items():
+        if key in _TAKEN_AS_WRITTEN or (key in known and isinstance(value, str)):
+            yield from _quoted_in(value, key)
+
+
+def _quoted_in(value: Any, path: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _quoted_in(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _quoted_in(item, f"{path}[{index}]")
+    elif isinstance(value, str) and _NUMBER_OR_FLAG.fullmatch(value):
+        yield f'{path}: DeepSpeed takes "{value}" for text. Write {value.strip().lower()} without the quotes.'
 
 
 def refusal_of(source: str, replicas: int | None) -> str | None:
