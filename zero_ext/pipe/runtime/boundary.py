@@ -14,7 +14,6 @@ from zero_ext.errors import ZeroExtError
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
-ONE_TENSOR = ["tensor", 0]  # the commonest description
 
 _SCALARS = (type(None), bool, int, float, str)
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "list": list, "size": torch.Size}
@@ -28,8 +27,6 @@ class BoundaryError(ZeroExtError, TypeError):
 
 def take_apart(value: Any, owner: str, root: str = "output") -> tuple[Any, list[torch.Tensor]]:
     """The description of ``value`` and its distinct tensors. ``owner`` and ``root`` name it in errors."""
-    if type(value) is torch.Tensor and _is_dense(value):
-        return ONE_TENSOR, [value]
     walk = _Walk(owner)
     return walk.describe(value, root, 0), walk.tensors
 

@@ -1,6 +1,6 @@
 """Holds Ctrl-C back until the ranks can stop together, with no transfer or collective half done."""
 
-import _signal as signal  # the wrappers' enum lookups take ten times as long
+import signal
 import threading
 from typing import Any
 
