@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import Storages
 from zero_ext import ZeroExtWarning
@@ -33,6 +34,18 @@ def doubled_by_hook(x, a, b):
     return hidden @ b
 
 
+def doubled_by_node_hook(x, a, b):
+    hidden = x @ a
+    hidden.grad_fn.register_hook(lambda results, _: tuple(2 * result for result in results))
+    return hidden @ b
+
+
+def added_to_a_view(x, a, b):
+    hidden = x.clone()
+    hidden[:2].addmm_(x[2:], a)
+    return hidden @ b
+
+
 def shared_product(x, a, b):
     product = a @ b
     return (x @ product).tanh() @ product
@@ -49,6 +62,13 @@ GRAPHS = {
     "input_as_output": (lambda x, a, b: (x, x @ a @ b), "ab"),
     "input_unused": (lambda x, a, b: a @ b, ""),
     "tensor_hook": (doubled_by_hook, "ab"),
+    "node_hook": (doubled_by_node_hook, "b"),
+    "in_place_on_a_view": (added_to_a_view, "ab"),
+    "broadcast_weight": (lambda x, a, b: F.linear(x.expand(3, 4, 4) * a, b, b[0]), "ab"),
+    "broadcast_bias": (lambda x, a, b: F.linear(x, a, b[0]), "ab"),
+    "weight_of_another_type": (lambda x, a, b: (x * a.float()) @ b, "ab"),
+    "weight_twice_in_one_node": (lambda x, a, b: torch.addmm(a, x, a) @ b, "ab"),
+    "weight_beside_a_shared_one": (lambda x, a, b: torch.addmm(b, x, a) @ b, "a"),
     "custom_function": (lambda x, a, b: Counted.apply(x, a) @ b, "b"),
     "many_outputs": (lambda x, a, b: (F.linear(x, a).chunk(2)[0] @ b, torch.cat([x, x]).max(0).values), "ab"),
     "layers_own_checkpoint": (lambda x, a, b: checkpoint(lambda y: (y @ a).tanh(), x, use_reentrant=False) @ b, "b"),
@@ -113,3 +133,34 @@ def test_only_what_the_weights_need_outlives_the_input_pass():
     assert (for_inputs.live_bytes(), for_weights.live_bytes()) == (0, 128)
     graph.backward_to_weights()
     assert for_weights.live_bytes() == 0
+
+
+def nodes_below(roots):
+    roots = roots if isinstance(roots, list) else [roots]
+    stack, seen = [root.grad_fn if torch.is_tensor(root) else root.node for root in roots], set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in seen:
+            seen.add(node)
+            stack += [child for child, _ in node.next_functions]
+    return len(seen)
+
+
+def test_the_weight_pass_of_a_deep_stage_costs_each_layer_the_same(monkeypatch):
+    """Every autograd call walks all the nodes below its roots, whatever it is asked for."""
+    walked = []
+
+    def counted(call):
+        return lambda roots, *args, **kwargs: walked.append(nodes_below(roots)) or call(roots, *args, **kwargs)
+
+    def cost(depth):
+        layers = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(depth)))
+        graph = input_pass(lambda x, *_: layers(x), torch.ones(4, 4), None, None)
+        walked.clear()
+        with FlopCounterMode(display=False) as flops:
+            graph.backward_to_weights()
+        assert flops.get_total_flops() == depth * 2 * 4**3  # one product for each layer, and none for its input
+        return sum(walked)
+
+    for name in ("backward", "grad"):
+        monkeypatch.setattr(torch.autograd, name, counted(getattr(torch.autograd, name)))
+    assert 100 <= cost(100) <= 10 * cost(10)

@@ -185,7 +185,7 @@ class MicroBatchReduction(StepReduction):
             return
         enter, leave = functools.partial(self._enter, action), functools.partial(self._leave, action)
         with self._round():
-            self._sweep = Sweep(root, units[::-1], enter, leave, self._awaits_gradient)
+            self._sweep = Sweep(root, units[::-1], enter, leave)
             self._back_to(last_entered)
             yield
             self._sweep.finish()
@@ -195,7 +195,7 @@ class MicroBatchReduction(StepReduction):
         if self._sweep is None:
             weight_pass.append(functools.partial(self._back_to, position))
         else:
-            self._back_to(position)
+            self._sweep.advance(self._sweep.end - 1 - position, must_stay=self._awaits_gradient)
 
     def _back_to(self, position: int) -> None:
         assert self._sweep is not None
@@ -203,7 +203,7 @@ class MicroBatchReduction(StepReduction):
 
     def _awaits_gradient(self, unit: Unit) -> bool:
         """An earlier layer may use a weight of this unit unannounced. With nothing to gather, the round can wait."""
-        if self._weights or torch._C._current_graph_task_id() == -1:
+        if self._weights:
             return False
         idle = (p for p in unit if p.requires_grad and id(p) not in self._state.stash.sums)
         return any(torch._C._will_engine_execute_node(get_gradient_edge(parameter).node) for parameter in idle)

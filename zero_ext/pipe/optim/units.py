@@ -35,23 +35,18 @@ class Sweep:
     """One pass through ``units``, which are in the order of that pass."""
 
     def __init__(
-        self,
-        root: Unit,
-        units: Sequence[Unit],
-        enter: Callable[[Unit, Unit], None],
-        leave: Callable[[Unit], None],
-        must_stay: Callable[[Unit], bool] = lambda unit: False,
+        self, root: Unit, units: Sequence[Unit], enter: Callable[[Unit, Unit], None], leave: Callable[[Unit], None]
     ) -> None:
         """``enter`` gets a unit and the one after it."""
         self._root, self._units = root, [*units, [], []]
-        self._enter, self._leave, self._must_stay = enter, leave, must_stay
+        self._enter, self._leave = enter, leave
         self.position, self.end = -1, len(units)
         self.is_broken = False  # a collective raised, and the replicas are out of step
         enter(root, self._units[0])
 
-    def advance(self, target: int, finishing: bool = False) -> None:
+    def advance(self, target: int, must_stay: Callable[[Unit], bool] = lambda unit: False) -> None:
         while self.position < target:
-            if self.position >= 0 and not finishing and self._must_stay(self._units[self.position]):
+            if self.position >= 0 and must_stay(self._units[self.position]):
                 return
             self.is_broken = True
             if self.position >= 0:
@@ -61,5 +56,5 @@ class Sweep:
             self.is_broken = False
 
     def finish(self) -> None:
-        self.advance(self.end, finishing=True)
+        self.advance(self.end)
         self._leave(self._root)

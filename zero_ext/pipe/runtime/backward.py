@@ -1,18 +1,15 @@
 """One micro-batch's autograd graph through one stage, held without the tensors at either end."""
 
-import contextvars
 import itertools
-import logging
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from zero_ext.pipe.runtime.split import WeightPass, run_input_pass
+from zero_ext.pipe.runtime.split import WeightPass, run_input_pass, run_weight_pass
 from zero_ext.pipe.runtime.wire import StageIO
 
-_autograd_log = logging.getLogger("torch.autograd.graph")
 _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # makes autograd record an inlet
 
 
@@ -27,14 +24,9 @@ class _Inlet(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        sums = ctx.gradients
-        for index, new in enumerate(gradients):
-            if new is None:
-                continue
-            if sums[index] is not None:
-                sums[index] = sums[index] + new
-            else:
-                sums[index] = new if new.layout is torch.strided else new.to_dense()
+        for index, (new, old) in enumerate(zip(gradients, ctx.gradients, strict=True)):
+            if new is not None:
+                ctx.gradients[index] = new.to_dense() if old is None else old + new
         return None, None, None
 
 
@@ -67,24 +59,6 @@ class _Mark(torch.autograd.Function):
         return gradient, None
 
 
-# Past ``Function.apply``, whose work for functorch's transforms takes as long as the rest. No transform reaches here.
-_apply_inlet: Any = super(torch.autograd.Function, _Inlet).apply
-_apply_outlet: Any = super(torch.autograd.Function, _Outlet).apply
-
-
-def run_backward(root: torch.Tensor, seed: torch.Tensor) -> None:
-    """``torch.autograd.backward``, for a seed that is known to fit.
-
-    That function hands the context variables to autograd's threads, in a state that is copied for every node.
-    Where there are none, and autograd's debug log is off, going straight to the engine is 3% quicker on small layers.
-    """
-    if contextvars.copy_context() or _autograd_log.isEnabledFor(logging.DEBUG):
-        torch.autograd.backward(root, seed)
-    else:
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.run_backward((root,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
-
-
 class StageGraph:
     def __init__(self) -> None:
         self._inlet: Any = None
@@ -94,6 +68,7 @@ class StageGraph:
         self._outputs_need_gradient: list[bool] = []
         self._input_gradients: list[Any] = []
         self._output_gradients: list[Any] = []
+        self._side_edges: list[Any] = []
         self.weight_pass: WeightPass = deque()
 
     def begin(self, received: StageIO) -> list[torch.Tensor]:
@@ -103,10 +78,8 @@ class StageGraph:
             return tensors
         self._inputs_need_gradient = needs_gradient
         self._input_gradients = [None] * len(wanted)
-        attached = list(_apply_inlet(_ANCHOR, wanted, self._input_gradients))
+        attached = list(_Inlet.apply(_ANCHOR, wanted, self._input_gradients))
         self._inlet = attached[0].grad_fn
-        if len(attached) == len(tensors):
-            return attached
         return [attached.pop(0) if needed else tensor for tensor, needed in zip(tensors, needs_gradient, strict=True)]
 
     def mark(self, reached: Callable[[], None], device: torch.device) -> None:
@@ -119,7 +92,7 @@ class StageGraph:
         self._outputs_need_gradient = needs_gradient
         if any(needs_gradient):
             wanted = [output for output in outputs if output.requires_grad]
-            self.end_in(_apply_outlet(self._output_gradients, *wanted))
+            self.end_in(_Outlet.apply(self._output_gradients, *wanted))
         return StageIO(description, [output.detach() for output in outputs], needs_gradient)
 
     def end_in(self, root: torch.Tensor) -> None:
@@ -135,28 +108,28 @@ class StageGraph:
     def backward(self, scale: float = 1.0) -> None:
         root, self._root, self._inlet = self._root, None, None
         if root is not None:
-            run_backward(root, torch.full_like(root, scale))
+            torch.autograd.backward(root, torch.full_like(root, scale))
 
     def backward_to_inputs(self, scale: float = 1.0) -> None:
         """With no input to serve, all the work is left to :meth:`backward_to_weights`."""
         if self._root is not None and self._inlet is not None:
-            run_input_pass(self._root, torch.full_like(self._root, scale), self._inlet, self.weight_pass)
+            seed = torch.full_like(self._root, scale)
+            self._side_edges = run_input_pass(self._root, seed, self._inlet, self.weight_pass)
             self._root = self._inlet = None
 
     def backward_to_weights(self, scale: float = 1.0) -> None:
         self.backward(scale)
-        while self.weight_pass:
-            self.weight_pass.popleft()()
+        if self.weight_pass:
+            run_weight_pass(self.weight_pass, self._side_edges)
+        self._side_edges.clear()
 
     def discard(self) -> None:
         self._root = self._inlet = self._marks = None
-        for held in (self._input_gradients, self._output_gradients, self.weight_pass):
+        for held in (self._input_gradients, self._output_gradients, self._side_edges, self.weight_pass):
             held.clear()
 
     def take_input_gradients(self) -> StageIO:
         """One for each tensor that was received, in the same order."""
         found = self._input_gradients.copy()
         self._input_gradients.clear()
-        if len(found) < len(self._inputs_need_gradient):
-            found = [found.pop(0) if needed else None for needed in self._inputs_need_gradient]
-        return StageIO(None, found, [])
+        return StageIO(None, [found.pop(0) if needed else None for needed in self._inputs_need_gradient], [])

@@ -2,7 +2,7 @@
 
 The *spine* is every autograd node between the root and the stage's inputs. A *fork* is a spine node
 with a side branch to parameters, such as a matrix product. The input pass runs the spine and notes
-the gradient that reaches each fork. The weight pass runs each fork again, for its side branch alone.
+the gradient that reaches each fork. The weight pass calls each fork again, for its side branch alone.
 Whatever cannot be put off exactly and cheaply is done in the input pass.
 """
 
@@ -10,7 +10,7 @@ import functools
 from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,13 @@ _RECOMPUTING = ("torch.utils.checkpoint", "deepspeed.runtime.activation_checkpoi
 WeightPass = deque[Callable[[], None]]
 
 
+class _Branch(NamedTuple):
+    """What a fork leaves for the weight pass."""
+
+    parameters: list[torch.Tensor]
+    edges: dict[int, GradientEdge]  # those of the fork's edges that lead to them, by position
+
+
 def plain_linear() -> AbstractContextManager[None]:
     """For a step in which the weights stay whole.
 
@@ -40,15 +47,38 @@ def plain_linear() -> AbstractContextManager[None]:
     return overridden(F, linear=torch._C._nn.linear) if F.linear is zero3_linear_wrap else nullcontext()
 
 
-def _run_fork(fork: Any, gradients: tuple[Any, ...], parameters: list[torch.Tensor]) -> None:
-    edges = [GradientEdge(fork, index) for index, gradient in enumerate(gradients) if gradient is not None]
-    if edges:
-        # The noted gradients have been through the user's tensor hooks, which are about to run again.
-        with fork.register_prehook(lambda _: gradients):
-            torch.autograd.backward(edges, [gradients[edge.output_nr] for edge in edges], inputs=parameters)
+def run_weight_pass(weight_pass: WeightPass, side_edges: list[GradientEdge]) -> None:
+    """An autograd call that began at a fork would walk all of the graph below it: quadratic work over a deep stage.
+
+    So the forks are called directly. A node computes only what the running autograd call asks for, and they are
+    called within one that has no graph and asks for ``side_edges``.
+    """
+
+    def run(_: torch.Tensor) -> None:
+        while weight_pass:
+            weight_pass.popleft()()
+
+    token = torch.empty(0, device="cpu", requires_grad=True)
+    with token.register_hook(run):
+        torch.autograd.grad(token, [token, *side_edges], token.detach(), allow_unused=True)
 
 
-def run_input_pass(root: torch.Tensor, seed: torch.Tensor, inlet: Any, weight_pass: WeightPass) -> None:
+def _run_fork(fork: Any, gradients: tuple[Any, ...], branch: _Branch) -> None:
+    results = fork(*gradients)
+    free_saved(fork)
+    if found := [(edge, results[index]) for index, edge in branch.edges.items() if results[index] is not None]:
+        edges, fitted = [edge for edge, _ in found], [_fitted(*pair) for pair in found]
+        torch.autograd.backward(edges, fitted, inputs=branch.parameters)
+
+
+def _fitted(edge: GradientEdge, gradient: torch.Tensor) -> torch.Tensor:
+    """Nodes leave it to the engine to undo broadcasting, as of a bias."""
+    shape = tuple(edge.node._input_metadata[edge.output_nr].shape)
+    return gradient if gradient.shape == shape else gradient.sum_to_size(shape)
+
+
+def run_input_pass(root: torch.Tensor, seed: torch.Tensor, inlet: Any, weight_pass: WeightPass) -> list[GradientEdge]:
+    """Fills ``weight_pass``, and returns the edges from the forks into the branches that it serves."""
     children, spine = _walk(root.grad_fn, inlet)
     now, deferred = _sort_parameters(children, spine)
     if obstacle := _obstacle(children, spine, now, deferred):
@@ -58,10 +88,11 @@ def run_input_pass(root: torch.Tensor, seed: torch.Tensor, inlet: Any, weight_pa
         )
     if obstacle or not deferred:
         torch.autograd.backward(root, seed)
-        return
+        return []
 
     def note(fork: Any, gradients: tuple[Any, ...]) -> None:
-        weight_pass.append(functools.partial(_run_fork, fork, gradients, deferred[fork]))
+        if any(gradient is not None for gradient in gradients):
+            weight_pass.append(functools.partial(_run_fork, fork, gradients, deferred[fork]))
 
     hooks = [fork.register_prehook(functools.partial(note, fork)) for fork in deferred]
     # The graph is retained for the forks' sake. Every other spine node is done with its tensors once it has run.
@@ -72,6 +103,7 @@ def run_input_pass(root: torch.Tensor, seed: torch.Tensor, inlet: Any, weight_pa
     finally:
         for hook in hooks:
             hook.remove()
+    return [edge for branch in deferred.values() for edge in branch.edges.values()]
 
 
 def _walk(root: Any, inlet: Any) -> tuple[dict[Any, list[Any]], set[Any]]:
@@ -94,7 +126,7 @@ def _walk(root: Any, inlet: Any) -> tuple[dict[Any, list[Any]], set[Any]]:
     return {node: children[node] for node in reversed(finished)}, spine
 
 
-def _sort_parameters(children: dict[Any, list[Any]], spine: set[Any]) -> tuple[list[Any], dict[Any, list[Any]]]:
+def _sort_parameters(children: dict[Any, list[Any]], spine: set[Any]) -> tuple[list[Any], dict[Any, _Branch]]:
     """The leaves to serve now, and those of each fork that can wait."""
     owners: dict[Any, Any] = {}
     leaves = defaultdict(list)
@@ -103,20 +135,34 @@ def _sort_parameters(children: dict[Any, list[Any]], spine: set[Any]) -> tuple[l
         if isinstance(node, BackwardCFunction):  # it computes all its gradients on every call, side effects too
             owner = _NOW
         if hasattr(node, "variable"):
-            leaves[owner].append(node.variable)
+            leaves[owner].append(node)
         for child in below:
             # A second run of one of two forks with a common branch would reach it through the other as well.
             if child not in spine and owners.setdefault(child, owner) is not owner:
                 owners[child] = _NOW
-    now = leaves.pop(_NOW, [])
-    for fork in [fork for fork in leaves if not _worth_deferring(fork, leaves[fork])]:
-        now += leaves.pop(fork)
-    return now, dict(leaves)
+    parameters = {owner: [node.variable for node in nodes] for owner, nodes in leaves.items()}
+    forks = [owner for owner in leaves if owner is not _NOW and _worth_deferring(owner, parameters[owner])]
+    waiting = {node for fork in forks for node in leaves[fork]}  # and then each side node that leads to one of them
+    for node in reversed(children):
+        if node not in spine and not waiting.isdisjoint(children[node]):
+            waiting.add(node)
+    deferred = {fork: _Branch(parameters.pop(fork), _edges_into(waiting, fork)) for fork in forks}
+    return [parameter for group in parameters.values() for parameter in group], deferred
+
+
+def _edges_into(nodes: set[Any], parent: Any) -> dict[int, GradientEdge]:
+    return {position: GradientEdge(*edge) for position, edge in enumerate(parent.next_functions) if edge[0] in nodes}
 
 
 def _worth_deferring(fork: Any, parameters: list[torch.Tensor]) -> bool:
     """Not for norms and biases alone, nor where each run would repeat another library's recomputation."""
-    return not _recomputes(fork) and any(parameter.dim() > 1 for parameter in parameters)
+    return any(parameter.dim() > 1 for parameter in parameters) and not (_recomputes(fork) or _has_hooks(fork))
+
+
+def _has_hooks(node: Any) -> bool:
+    """A hook on a node, as from ``Module.register_backward_hook``, may change any of its results."""
+    with node.register_hook(lambda *_: None) as probe:
+        return len(probe.hooks_dict_ref()) > 1
 
 
 def _recomputes(node: Any) -> bool:
