@@ -27,7 +27,7 @@ def check_settings(settings: Settings, model: Any) -> None:
         return
     if not (settings.enabled and pipeline.enabled):
         raise ConfigError("zero_ext.pipeline.stages needs zero_ext.enabled and zero_ext.pipeline.enabled.")
-    hf.require("zero_ext.pipeline.stages")
+    hf.require("zero_ext.pipeline.stages", *(["peft"] if getattr(model, "peft_config", None) else []))
 
 
 def with_split_model(
