@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.hf.swapping import become
 
 # What may be asked of a tensor without reading it.
 _ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta"}
@@ -57,12 +58,6 @@ class StandIn(torch.Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"StandIn({self.origin}, size={tuple(self.shape)})"
-
-
-def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give the object ``tensor`` the data, graph and class of ``other``, so that all who hold it see the change."""
-    torch._C._swap_tensor_impl(tensor, other)
-    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
 
 
 class _Absent:

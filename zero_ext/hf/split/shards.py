@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext.errors import ConfigError
-from zero_ext.hf.split.absent import become
+from zero_ext.hf.swapping import become
 from zero_ext.zero3.storage import plain_shard
 
 
@@ -42,8 +42,14 @@ class SetAsideShards:
         for weight in self._sharded:
             attributes = self._states.pop(weight)[1]
             shard, group = attributes["ds_tensor"].detach().to(device), attributes["ds_process_group"]
+            vars(weight).update({name: value for name, value in attributes.items() if not _is_from_zero(name, value)})
             attributes.clear()  # its functions refer to each other, and would keep the shard for the collector
             whole = shard.new_empty(shard.numel() * dist.get_world_size(group))
             dist.all_gather(list(whole.view(-1, shard.numel())), shard, group)
             if weight in wanted:
                 become(weight, torch.nn.Parameter(whole[: weight.numel()].view(weight.shape), weight.requires_grad))
+
+
+def _is_from_zero(name: str, value: object) -> bool:
+    """Whether ``zero.Init`` gave a parameter this attribute."""
+    return name.lstrip("_").startswith(("ds_", "z3_", "nvme_", "is_external_param")) or callable(value)
