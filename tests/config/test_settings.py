@@ -48,10 +48,17 @@ def test_sizes_as_people_type_them(typed, size):
     assert parse_section({"gather": {"bucket_size": typed}}).gather.bucket_size == size
 
 
-@pytest.mark.parametrize("typed", [0, -1, True, None, "auto", "1,5 MB", "64 XB", float("nan"), "inf", [64]])
+@pytest.mark.parametrize(
+    "typed", [0, -1, True, None, "auto", "1,5 MB", "64 XB", "64 MB each", "1.2.3", float("nan"), "inf", [64]]
+)
 def test_bad_sizes(typed):
     with pytest.raises(ConfigError, match=r"zero_ext\.gather\.bucket_size: .* positive size"):
         parse_section({"gather": {"bucket_size": typed}})
+
+
+def test_lists_and_computed_sizes():
+    pipeline = parse_section({"pipeline": {"partition": [0, "3", 2.0], "memory_budget": ["1KiB", 1000.5]}}).pipeline
+    assert (pipeline.partition, pipeline.memory_budget) == ((0, 3, 2), (1024, 1000))
 
 
 @pytest.mark.parametrize(("typed", "name"), [("1F1B", "1f1b"), ("DualPipe-V", "dualpipev"), ("V-Half", "v_half")])
@@ -79,6 +86,11 @@ def test_every_alone_selects_interval(every):
         ({"cache": {"every": True}}, "whole number"),
         ({"cache": {"policy": "interval"}}, 'needs "every"'),
         ({"cache": {"policy": "off", "every": 3}}, "no effect"),
+        ({"pipeline": {"partition": [3, True]}}, "partition: [3, True] is not valid: give a list with the number"),
+        ({"pipeline": {"partition": []}}, "such as [7, 5]"),
+        ({"pipeline": {"memory_budget": ["1GB", "2,5 GB"]}}, "memory_budget: ['1GB', '2,5 GB'] is not valid: give a"),
+        ({"pipeline": {"memory_budget": []}}, "positive size"),
+        ({"timeout": "inf"}, "positive number of seconds"),
         ({"timeout": -1}, "positive number of seconds"),
         (None, "an object with keys, true or false"),
     ],

@@ -4,7 +4,7 @@ import argparse
 import shutil
 
 from zero_ext.cli.text import count, table
-from zero_ext.config.values import parse_name
+from zero_ext.config.settings import parse_name
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.plan.lowering import TICKS
 from zero_ext.pipe.plan.program import PlanOptions, proven_program
@@ -28,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        names = [parse_name(name, list(SCHEDULES)) for name in args.names] or list(SCHEDULES)
+        names = [parse_name(name, SCHEDULES) for name in args.names] or list(SCHEDULES)
     except ValueError as error:
         raise ConfigError(f"unknown schedule in {' '.join(args.names)}: {error}.") from None
     if args.stages_per_rank < 2:

@@ -3,12 +3,18 @@
 import argparse
 from collections.abc import Sequence
 
-from zero_ext.config.values import parse_count
+from zero_ext.config import parse_bytes
 
 
 def count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r}: give a whole number, 1 or more")
+    return int(text)
+
+
+def size(text: str) -> int:
     try:
-        return parse_count(text)
+        return parse_bytes(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
 

@@ -8,6 +8,7 @@ from zero_ext.config.settings import (
     WatchSettings,
     parse_section,
 )
+from zero_ext.config.sizes import format_bytes, parse_bytes
 from zero_ext.config.source import (
     SECTION,
     VARIABLE,
@@ -18,7 +19,6 @@ from zero_ext.config.source import (
     settings_in,
     shell_safe,
 )
-from zero_ext.config.values import format_bytes, parse_bytes
 
 __all__ = [
     "SECTION",

@@ -1,37 +1,62 @@
 """The keys of the section, their defaults, and errors that say how to mend a bad one."""
 
 import difflib
-from collections.abc import Iterator, Mapping
-from functools import partial
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
-from zero_ext.config.values import (
-    letters_of,
-    parse_budget,
-    parse_bytes,
-    parse_count,
-    parse_flag,
-    parse_name,
-    parse_partition,
-    parse_seconds,
-)
+from zero_ext.config.sizes import parse_bytes
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.plan.schedules import SCHEDULES
 
-Flag = Annotated[bool, BeforeValidator(parse_flag)]
-Count = Annotated[int, BeforeValidator(parse_count)]
-Bytes = Annotated[int, BeforeValidator(parse_bytes)]
-Seconds = Annotated[float, BeforeValidator(parse_seconds)]
 
+def letters_of(name: str) -> str:
+    return re.sub(r"[\s_.-]", "", name).lower()
+
+
+def parse_name(value: Any, allowed: Iterable[str]) -> str:
+    """The allowed name that ``value`` spells, whatever its case, spaces, dashes and underscores."""
+    for name in allowed:
+        if isinstance(value, str) and letters_of(value) == letters_of(name):
+            return name
+    raise ValueError(f"the allowed values are {', '.join(allowed)}")
+
+
+def _one_of(names: Iterable[str]) -> BeforeValidator:
+    return BeforeValidator(lambda value: parse_name(value, names))
+
+
+def _advice(text: str) -> WrapValidator:
+    """Says how to mend a value, in place of pydantic's account of each rule that it breaks."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(text) from None
+
+    return WrapValidator(validate)
+
+
+_NO_FLAG = BeforeValidator(str)  # pydantic would take true for 1
+Flag = Annotated[bool, _advice("the allowed values are true and false")]
+Count = Annotated[int, Field(ge=1), _NO_FLAG, _advice("give a whole number, 1 or more")]
+Seconds = Annotated[float, Field(gt=0, lt=1e8), _NO_FLAG, _advice("give a positive number of seconds")]
+Bytes = Annotated[int, BeforeValidator(parse_bytes)]
+Budget = Annotated[
+    Bytes | Annotated[tuple[Bytes, ...], Field(min_length=1)],
+    _advice('give a positive size, such as "22GiB", or a list with one for each rank of a pipeline'),
+]
+Partition = Annotated[
+    tuple[Annotated[int, Field(ge=0), _NO_FLAG], ...],  # a stage may hold only the embedding or the head
+    Field(min_length=1),
+    _advice("give a list with the number of layers in each stage, such as [7, 5]"),
+]
 ReduceMode = Literal["micro_batch", "step"]
 WritePolicy = Literal["warn", "error", "ignore"]
 CachePolicy = Literal["pressure", "interval", "off"]
-
-
-def one_of(names: Any) -> BeforeValidator:
-    return BeforeValidator(partial(parse_name, allowed=get_args(names)))
 
 
 class Section(BaseModel):
@@ -61,17 +86,17 @@ class GatherSettings(Section):
     enabled: Flag = True
     bucket_size: Bytes = 64 * 2**20
     check_ranks: Flag = True
-    undeclared_writes: Annotated[WritePolicy, one_of(WritePolicy)] = "warn"
+    undeclared_writes: Annotated[WritePolicy, _one_of(get_args(WritePolicy))] = "warn"
 
 
 class PipelineSettings(Section):
     enabled: Flag = True
-    schedule: Annotated[str, BeforeValidator(lambda name: parse_name(name, list(SCHEDULES)))] | None = None
+    schedule: Annotated[str, _one_of(SCHEDULES)] | None = None
     overlap: Flag = False
     stages: Count | None = None
-    partition: Annotated[tuple[int, ...], BeforeValidator(parse_partition)] | None = None
-    memory_budget: Annotated[int | tuple[int, ...], BeforeValidator(parse_budget)] | None = None
-    reduce: Annotated[ReduceMode, one_of(ReduceMode)] | None = None
+    partition: Partition | None = None
+    memory_budget: Budget | None = None
+    reduce: Annotated[ReduceMode, _one_of(get_args(ReduceMode))] | None = None
 
 
 class CheckpointSettings(Section):
@@ -79,7 +104,7 @@ class CheckpointSettings(Section):
 
 
 class CacheSettings(Section):
-    policy: Annotated[CachePolicy, one_of(CachePolicy)] = "pressure"
+    policy: Annotated[CachePolicy, _one_of(get_args(CachePolicy))] = "pressure"
     every: Count | None = None
     gc_every: Count | None = None
 

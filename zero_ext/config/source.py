@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import hjson
+from pydantic import TypeAdapter
 
-from zero_ext.config.settings import Settings, parse_section
-from zero_ext.config.values import letters_of, parse_flag
+from zero_ext.config.settings import Settings, letters_of, parse_section
 from zero_ext.errors import ConfigError, warn
 
 SECTION = "zero_ext"
@@ -104,7 +104,7 @@ def shell_safe(value: str) -> str:
 
 def _section_in(text: str) -> Any:
     with contextlib.suppress(ValueError):
-        return parse_flag(text)
+        return TypeAdapter(bool).validate_python(text)
     if not text.startswith("{"):
         with contextlib.suppress(ValueError):
             text = base64.urlsafe_b64decode(text).decode()
