@@ -91,7 +91,7 @@ def test_schedule_shortens_a_long_timeline_and_refuses_bad_input(command, monkey
 
 def test_the_demo_trains_the_same_in_less_memory(command, tmp_path):
     require_exact_stock()
-    (text := tmp_path / "my; text.txt").write_text("Frühe Vögel fangen den Wurm.\r\n" * 20, encoding="utf-16")
+    (text := tmp_path / "my; text.txt").write_text("Frühe Vögel fangen den Wurm.\r\n" * 20, encoding="utf-8-sig")
     status, out, err = command("demo", "--text", text, "--steps", 4)
     assert status == 0 and "100%" in err, err
     rows = {tuple(row[:2]): row[2:] for row in map(str.split, out.splitlines()) if row and row[-1] == "ms"}
@@ -104,7 +104,13 @@ def test_the_demo_trains_the_same_in_less_memory(command, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [(None, "cannot read"), (b"hi", "at least"), (b"ab\1\2\0" * 99, "not a text")]
+    ("content", "message"),
+    [
+        (None, "cannot read"),
+        (b"hi", "at least"),
+        (b"ab\1\2\0" * 99, "not a text"),
+        (("ab" * 200).encode("utf-16"), "UTF-8"),
+    ],
 )
 def test_the_demo_refuses_bad_text(command, tmp_path, content, message):
     if content:

@@ -107,15 +107,16 @@ def test_missing_ranks_and_foreign_files_are_named(tmp_path):
     assert all(words in notes for words in ("Only 2 of 3 ranks", "metrics.jsonl has no start", "rank2.jsonl has no"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_that_an_editor_saved_and_copies_read_the_same(tmp_path, encoding):
+def test_files_that_an_editor_saved_and_copies_read_the_same(tmp_path):
     write_run(tmp_path)
     expected = read_runs(tmp_path)
     path = tmp_path / "rank1.jsonl"
     text = path.read_text()
     (tmp_path / "rank1 copy.jsonl").write_text(text)
-    path.write_bytes(text.replace("\n", "\r\n\r\n").encode(encoding))
+    path.write_bytes(text.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
     assert read_runs(tmp_path) == expected
+    path.write_text(text, encoding="utf-16")
+    assert "rank1.jsonl has no start record of zero_ext.memory in UTF-8" in read_runs(tmp_path)[0].notes[0]
 
 
 def test_bad_input_is_refused_by_name(tmp_path):

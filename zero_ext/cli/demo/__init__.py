@@ -67,13 +67,12 @@ def _python_documentation() -> str:
 
 def _read(path: Path) -> str:
     try:
-        with path.open("rb") as file:
-            raw = file.read(2 * MOST_CHARACTERS)
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            text = file.read(MOST_CHARACTERS)
     except OSError as error:
         raise ZeroExtError(f"cannot read {path}: {error.strerror}.") from None
-    text = raw.decode(json.detect_encoding(raw), errors="replace").replace("\r\n", "\n")[:MOST_CHARACTERS]
     if "\0" in text:
-        raise ZeroExtError(f"{path} is not a text file.")
+        raise ZeroExtError(f"{path} is not a text file in UTF-8.")
     if len(text) < LEAST_CHARACTERS:
         raise ZeroExtError(f"{path} has {len(text)} characters, and the demo needs at least {LEAST_CHARACTERS}.")
     return text

@@ -1,7 +1,6 @@
 """Reads report files, also those that a crash or a full disk has cut short."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -62,7 +61,7 @@ def read_runs(place: Path) -> list[Run]:
     for path in sorted(place.glob("*.jsonl")) if place.is_dir() else [place]:
         try:
             if not _read_file(path, runs):
-                unread.append(f"{path.name} has no start record of {FORMAT}, and was left out.")
+                unread.append(f"{path.name} has no start record of {FORMAT} in UTF-8, and was left out.")
         except OSError as error:
             raise ZeroExtError(f"cannot read {path}: {error.strerror}.") from None
     if not runs:
@@ -82,7 +81,9 @@ def _read_file(path: Path, runs: dict[str, Run]) -> bool:
     """Whether the file is a report."""
     run, rank, early = None, None, 0
     damaged: dict[str, list[int]] = {}
-    for number, line in _lines(path):
+    for number, line in enumerate(path.read_text(encoding="utf-8-sig", errors="replace").split("\n"), 1):
+        if not line.strip():
+            continue
         try:
             record = json.loads(line)
             if record["type"] == "start" and record["format"] == FORMAT:
@@ -102,13 +103,6 @@ def _read_file(path: Path, runs: dict[str, Run]) -> bool:
     if run is not None and early:
         run.notes.append(f"{path.name}: skipped {early} line{'s' * (early > 1)} before the first start record.")
     return run is not None
-
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with path.open("rb") as raw:
-        encoding = json.detect_encoding(raw.read(4))
-    with path.open(encoding=encoding, errors="replace") as text:
-        yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
 
 
 def _start(record: dict[str, Any], runs: dict[str, Run], path: Path) -> tuple[Run, Rank]:
