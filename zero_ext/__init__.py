@@ -12,18 +12,14 @@ if TYPE_CHECKING:
     from zero_ext.activation import initialize, install, uninstall
     from zero_ext.errors import CheckpointError, ConfigError, ZeroExtError, ZeroExtWarning
     from zero_ext.gather import GatheredParameters, GatherError, iter_gathered
-    from zero_ext.memory import memory_stats, release_memory
-    from zero_ext.pipe import (
-        CrossEntropyLoss,
-        LossSum,
-        PipelineEngine,
-        PipelineModule,
-        PipelineOutOfMemoryError,
-        PipelineStepError,
-        SplitFetch,
-        WholeBatch,
-        pipeline_stats,
-    )
+    from zero_ext.memory.hook import memory_stats, release_memory
+    from zero_ext.pipe.chunked_loss import CrossEntropyLoss
+    from zero_ext.pipe.data import SplitFetch, WholeBatch
+    from zero_ext.pipe.engine import PipelineEngine
+    from zero_ext.pipe.loss import LossSum
+    from zero_ext.pipe.module import PipelineModule
+    from zero_ext.pipe.reporting import pipeline_stats
+    from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
 __version__ = "0.1.0"
 
@@ -55,19 +51,14 @@ _HOMES = {
     "activation": ("initialize", "install", "uninstall"),
     "errors": ("CheckpointError", "ConfigError", "ZeroExtError", "ZeroExtWarning"),
     "gather": ("GatherError", "GatheredParameters", "iter_gathered"),
-    "memory": ("memory_stats", "release_memory"),
-    "pipe": (
-        "CrossEntropyLoss",
-        "LossSum",
-        "DualPipeVEngine",
-        "PipelineEngine",
-        "PipelineModule",
-        "PipelineOutOfMemoryError",
-        "PipelineStepError",
-        "SplitFetch",
-        "WholeBatch",
-        "pipeline_stats",
-    ),
+    "memory.hook": ("memory_stats", "release_memory"),
+    "pipe.chunked_loss": ("CrossEntropyLoss",),
+    "pipe.data": ("SplitFetch", "WholeBatch"),
+    "pipe.engine": ("PipelineEngine",),
+    "pipe.loss": ("LossSum",),
+    "pipe.module": ("PipelineModule",),
+    "pipe.reporting": ("pipeline_stats",),
+    "pipe.runtime.failure": ("PipelineOutOfMemoryError", "PipelineStepError"),
 }
 
 

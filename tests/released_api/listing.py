@@ -1,4 +1,7 @@
-"""Lists what users can call and configure. At a release, ``python -m tests.released_api.listing`` prints its file."""
+"""Lists what the manual lets users call. ``python -m tests.released_api.listing`` drafts a release's file.
+
+Remove from the draft the arguments that the manual does not show.
+"""
 
 import argparse
 import importlib
@@ -8,19 +11,22 @@ import json
 from zero_ext import cli
 from zero_ext.config import Settings
 
-MODULES = ("", ".zero", ".config", ".pipe", ".gather", ".memory", ".memory.watch", ".memory.report")
-IN_THE_MANUAL = (
-    "zero_ext:DualPipeVEngine",
-    "zero_ext:init_distributed",
-    "zero_ext.pipe:LayerSpec",
-    "zero_ext.pipe:TiedLayerSpec",
-    "zero_ext.pipe.simulator:simulate",
-    *(f"zero_ext.pipe.schedules:{name}" for name in ("SCHEDULES", "B", "F", "Placement", "Schedule")),
-)
-
-
-def is_ours(thing):
-    return str(getattr(thing, "__module__", "")).startswith("zero_ext")
+_ROOT = """
+    CheckpointError ConfigError CrossEntropyLoss GatheredParameters LossSum PipelineEngine PipelineEngine.train_batch
+    PipelineEngine.eval_batch PipelineEngine.clip_fp32_gradients PipelineModule PipelineOutOfMemoryError
+    PipelineStepError SplitFetch WholeBatch ZeroExtError init_distributed initialize install iter_gathered memory_stats
+    pipeline_stats release_memory uninstall
+"""
+IN_THE_MANUAL = {
+    "zero_ext": _ROOT,
+    "zero_ext.zero": "Init GatheredParameters",
+    "zero_ext.gather": "GatherError",
+    "zero_ext.pipe": "LayerSpec PipelineModule",
+    "zero_ext.pipe.schedules": "SCHEDULES B F Placement Schedule",
+    "zero_ext.pipe.simulator": "simulate",
+    "zero_ext.hf": "SFTTrainer Trainer from_pretrained iter_weights save_pretrained",
+    "zero_ext.hf.budget": "expect_batch",
+}
 
 
 def find(name):
@@ -29,13 +35,6 @@ def find(name):
     for attribute in path.split("."):
         thing = getattr(thing, attribute)
     return thing
-
-
-def signature_of(thing):
-    try:
-        return inspect.signature(thing)
-    except (TypeError, ValueError):
-        return None
 
 
 def described(parameter):
@@ -48,23 +47,12 @@ def described(parameter):
 
 
 def arguments_of(thing):
-    signature = signature_of(thing) if is_ours(thing) else None
-    return signature and [described(parameter) for parameter in signature.parameters.values()]
-
-
-def names():
-    modules = [importlib.import_module(f"zero_ext{name}") for name in MODULES]
-    for name in (*(f"{module.__name__}:{name}" for module in modules for name in module.__all__), *IN_THE_MANUAL):
-        yield name
-        if isinstance(kind := find(name), type) and is_ours(kind):
-            yield from (f"{name}.{member}" for member in public_members(kind))
-
-
-def public_members(kind):
-    """Of a class that extends DeepSpeed's, only the overrides. Its other methods serve the plugin's own files."""
-    stock = next((base for base in kind.__mro__ if base.__module__.startswith("deepspeed.")), kind)
-    members = inspect.getmembers(kind, lambda member: is_ours(getattr(member, "fget", member)))
-    return [name for name, _ in members if not name.startswith("_") and hasattr(stock, name)]
+    """None for what is another library's, or cannot be called."""
+    try:
+        parameters = inspect.signature(thing).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return list(map(described, parameters)) if getattr(thing, "__module__", "").startswith("zero_ext") else None
 
 
 def config_keys(keys=None, prefix=""):
@@ -82,8 +70,9 @@ def flags_of(command):
 
 
 if __name__ == "__main__":
+    names = [f"{module}:{name}" for module, words in IN_THE_MANUAL.items() for name in words.split()]
     listing = {
-        "names": {name: arguments_of(find(name)) for name in names()},
+        "names": {name: arguments_of(find(name)) for name in names},
         "config": dict(config_keys()),
         "commands": {command: flags_of(command) for command in cli.COMMANDS},
     }

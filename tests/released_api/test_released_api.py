@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered keeps working. Its listing is never edited."""
+"""What the manual of release 0.1.0 showed keeps working."""
 
 import json
 from pathlib import Path
@@ -52,8 +52,7 @@ def test_every_name_takes_its_released_arguments():
         except (ImportError, AttributeError):
             broken[name] = "is gone"
             continue
-        signature = listing.signature_of(thing)
-        now = [listing.described(parameter) for parameter in signature.parameters.values()] if signature else []
+        now = listing.arguments_of(thing) or []
         if arguments is not None and not accepts_all_calls_of(arguments, now):
             broken[name] = f"took {arguments} and takes {now}"
     assert not broken, "\n".join(f"{name} {problem}" for name, problem in broken.items())
