@@ -18,7 +18,8 @@ PACKAGE = Path(zero_ext.__file__).parent
 PRIVATE = re.compile(r"_(?!zero_ext)[A-Za-z](\w*[A-Za-z0-9])?|_foreach\w+")  # a string that ends in _ is a prefix
 NEEDED = [part for part in compat.NAMES if part != compat.OPTIONAL and not part.startswith("pipeline with ZeRO")]
 STRING_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix", "replace"}
-STANDARD_LIBRARY = {"_getframe", "_current_frames", "_exit", "_replace", "_make", "_asdict", "_fields", "_collections"}
+STANDARD_LIBRARY = {"_getframe", "_current_frames", "_current_exceptions", "_exit", "_collections"}
+STANDARD_LIBRARY |= {"_replace", "_make", "_asdict", "_fields"}  # of named tuples
 
 
 def is_ours(kind):

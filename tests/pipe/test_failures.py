@@ -187,20 +187,17 @@ def test_a_loss_that_cannot_be_trained_on():
             trial.engine.train_batch(iter(trial.data()[0]))
 
 
-def save_slowly(path):
-    time.sleep(2)
-    path.write_text("saved")
-
-
 def swallow_a_failure_in_the_optimizer(path):
     last_resort.GRACE_SECONDS = 0.5
     trial = Trial()
     trial.engine.optimizer.register_step_pre_hook(failing(dist.get_rank()))
-    with contextlib.suppress(Planted):
+    try:
         trial.engine.train_batch(iter(trial.data()[0]))
-    with pytest.raises(zero_ext.ZeroExtError, match="cannot run after"):
-        trial.engine.train_batch(iter(trial.data()[0]))
-    save_slowly(path)
+    except Planted:
+        with pytest.raises(zero_ext.ZeroExtError, match="cannot run after"):
+            trial.engine.train_batch(iter(trial.data()[0]))
+        time.sleep(2)  # as a save does that first copies its state to the host
+        path.write_text("saved")
     dist.barrier()
 
 

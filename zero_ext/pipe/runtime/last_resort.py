@@ -14,7 +14,6 @@ import torch.distributed as dist
 GRACE_SECONDS = 5.0
 # A save that needs the other ranks never ends, and must not keep the job alive for ever.
 STALLED_SAVE_SECONDS = 600.0
-_SAVING = ("save", "dump")
 _WRITING_BYTES = 2**16
 
 
@@ -51,7 +50,7 @@ def _exit_when_idle(rank: int, caller: int, all_stopped: threading.Event) -> Non
         before, written = written, _bytes_written()
         if written - before >= _WRITING_BYTES:
             last_write = time.monotonic()
-        elif not _is_saving(caller) or time.monotonic() - last_write > STALLED_SAVE_SECONDS:
+        elif not _handles_an_error(caller) or time.monotonic() - last_write > STALLED_SAVE_SECONDS:
             _say(f"rank {rank} exits to end the job, since other ranks still wait.")
             os._exit(1)
 
@@ -62,10 +61,9 @@ def _bytes_written() -> int:
     return 0
 
 
-def _is_saving(thread: int) -> bool:
-    frame = sys._current_frames().get(thread)
-    names = [frame.f_code.co_name.lower() for frame, _ in traceback.walk_stack(frame)] if frame else []
-    return any(word in name for name in names for word in _SAVING)
+def _handles_an_error(thread: int) -> bool:
+    """Whether it is in an ``except`` or ``finally`` block, where a script makes its emergency save."""
+    return sys._current_exceptions().get(thread) not in (None, (None, None, None))  # a triple before Python 3.12
 
 
 def _say(text: str) -> None:
