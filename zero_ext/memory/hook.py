@@ -10,6 +10,7 @@ from deepspeed import DeepSpeedEngine
 
 from zero_ext import holdings
 from zero_ext.config import CacheSettings, Settings
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, inventory, lifetime, oom, steps
 from zero_ext.memory.host import resident_bytes
@@ -17,11 +18,11 @@ from zero_ext.memory.monitor import MonitorFeed
 from zero_ext.memory.watch import watch_for
 
 _logger = logging.getLogger("zero_ext")
-_engines: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
 class StepHook:
-    def __init__(self, engine: Any, settings: Settings) -> None:
+    def __init__(self, engine: Engine, settings: Settings) -> None:
         self.items = cache.describe(settings.cache) + ["watch"] * settings.watch.enabled
         self.policy = cache.CachePolicy(settings.cache, allocators.present())
         self.watch = watch_for(settings.watch) if settings.watch.enabled else None
@@ -35,7 +36,7 @@ class StepHook:
         if self._activity:
             self._activity.note_use()
 
-    def stepped(self, engine: Any) -> None:
+    def stepped(self, engine: Engine) -> None:
         lifetime.forget_unfinished_forwards(engine)
         lifetime.forget_finished_graphs(engine)
         holdings.after_step()
@@ -51,11 +52,11 @@ class StepHook:
             if self.watch and figures:
                 self.watch.sample(figures)
 
-    def failed(self, engine: Any, error: BaseException) -> None:
+    def failed(self, engine: Engine, error: BaseException) -> None:
         _report_out_of_memory(error)
         lifetime.forget_unfinished_forwards(engine)
 
-    def destroyed(self, engine: Any) -> None:
+    def destroyed(self, engine: Engine) -> None:
         lifetime.forget_unfinished_forwards(engine)
         lifetime.forget_model(engine)
 
@@ -87,7 +88,7 @@ def _clear(allocator: allocators.Allocator) -> int:
     return max(before - held(), 0)
 
 
-def attach(engine: Any, settings: Settings) -> list[str]:
+def attach(engine: Engine, settings: Settings) -> list[str]:
     """Collective. Returns this part's items for the start-up line."""
     hook = StepHook(engine, settings)
     steps.observe(engine, hook)
@@ -98,7 +99,7 @@ def attach(engine: Any, settings: Settings) -> list[str]:
     return hook.items
 
 
-def memory_stats(engine: Any) -> dict[str, Any]:
+def memory_stats(engine: Engine) -> dict[str, Any]:
     """This rank's figures, in a plain dict. It involves no other rank and does not wait for the device."""
     hook = _hook_of(engine, "memory_stats")
     return {
@@ -114,7 +115,7 @@ def memory_stats(engine: Any) -> dict[str, Any]:
     }
 
 
-def release_memory(engine: Any) -> None:
+def release_memory(engine: Engine) -> None:
     """Drop cached ZeRO-3 parameters, collect garbage and empty every allocator's cache.
 
     Call it on all ranks: under ZeRO-3, a rank that alone has dropped a parameter would wait for ever to fetch it.

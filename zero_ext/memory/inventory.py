@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from deepspeed.runtime import utils
 
+from zero_ext.engine_view import Engine
 from zero_ext.memory.lifetime import offload_of
 
 _STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
 
 
-def held_bytes(engine: Any) -> dict[str, Counter[str]]:
+def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
     """For each kind of state, its bytes by device type. A storage counts once, under the first kind that has it."""
     parameters = list(engine.module.parameters())
     # The optimizers differ in everything but this: the names of their gradient buffers say what they are.
@@ -54,12 +55,12 @@ def graph_count() -> int:
     return sys.getrefcount(utils.OutputBackwardHookManager)
 
 
-def inside_stock_gather(engine: Any) -> bool:
+def inside_stock_gather(engine: Engine) -> bool:
     """Our own blocks keep their parameters through a release. Stock's would lose them, and any write to them."""
     return any(getattr(parameter, _STOCK_GATHER_DEPTH, 0) for parameter in engine.module.parameters())
 
 
-def release_cached_parameters(engine: Any) -> None:
+def release_cached_parameters(engine: Engine) -> None:
     """Local to the rank. The next forward or backward pass fetches what it needs again."""
     if (offload := offload_of(engine)) is not None:
         offload.partition_all_parameters()

@@ -18,6 +18,7 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import debug
 from torch.utils._pytree import tree_map_only
 
+from zero_ext.engine_view import Engine
 from zero_ext.patching import patches_of
 
 _OWNED_HOOKS = "_zero_ext_gradient_hooks"
@@ -30,7 +31,7 @@ _FLAT_WEIGHTS = (
 _RELEASE_CACHE = "_PartitionedParameterCoordinator__params_to_release"
 
 
-def make_collectable(engine: Any) -> None:
+def make_collectable(engine: Engine) -> None:
     if _ends_with_a_collective(engine):
         return
     _expose_gradient_hooks(engine)
@@ -43,7 +44,7 @@ def make_collectable(engine: Any) -> None:
         _own_release_cache(offload.param_coordinator)
 
 
-def free_saved_copies(engine: Any) -> None:
+def free_saved_copies(engine: Engine) -> None:
     """The whole model that ZeRO-3 collects for a 16-bit save is otherwise held by a closure that refers to itself."""
 
     def detached_from_closure(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +58,7 @@ def free_saved_copies(engine: Any) -> None:
         patches_of(engine).wrap(engine, "_zero3_consolidated_16bit_state_dict", detached_from_closure)
 
 
-def forget_unfinished_forwards(engine: Any) -> None:
+def forget_unfinished_forwards(engine: Engine) -> None:
     """Call when none of the engine's modules is running.
 
     ZeRO-3 leaves a module on its process-wide stack when the forward pass raises. Torch's
@@ -79,7 +80,7 @@ def forget_finished_graphs(engine: Any) -> None:
             engine.loss = _detached(engine.loss)
 
 
-def forget_model(engine: Any) -> None:
+def forget_model(engine: Engine) -> None:
     """What stock's ``destroy()`` does to the stack, for the entry that it no longer recognises."""
     stack = parameter_offload.FWD_MODULE_STACK
     for entry in stack:
@@ -88,13 +89,13 @@ def forget_model(engine: Any) -> None:
             return
 
 
-def offload_of(engine: Any) -> Any:
+def offload_of(engine: Engine) -> Any:
     """The object that fetches and releases ZeRO-3 parameters; None at the other stages."""
     offload = getattr(engine.optimizer, "parameter_offload", engine.optimizer)
     return offload if isinstance(offload, parameter_offload.DeepSpeedZeRoOffload) else None
 
 
-def _ends_with_a_collective(engine: Any) -> bool:
+def _ends_with_a_collective(engine: Engine) -> bool:
     """Ranks collect at different moments, so such an engine must wait for an explicit ``destroy()``."""
     writer = getattr(engine, "checkpoint_engine", None)
     return (writer is not None and writer.is_decoupled()) or any(
@@ -102,7 +103,7 @@ def _ends_with_a_collective(engine: Any) -> bool:
     )
 
 
-def _expose_gradient_hooks(engine: Any) -> None:
+def _expose_gradient_hooks(engine: Engine) -> None:
     """Move the owning reference to each of DeepSpeed's hooks from the C++ core to the parameter's attributes."""
     handles = {handle.id: handle for handle in getattr(engine.optimizer, "_grad_acc_hooks", ())}
     for parameter in engine.module.parameters():
@@ -114,7 +115,7 @@ def _expose_gradient_hooks(engine: Any) -> None:
             handles[key].extra_dict_ref += (weakref.ref(owned),)  # so that handle.remove() drops both
 
 
-def _cut_construction_graphs(engine: Any) -> None:
+def _cut_construction_graphs(engine: Engine) -> None:
     """Some flat buffers and views of the weights were made with autograd on. Their graphs hold the parameters."""
     for name in _FLAT_WEIGHTS:
         if groups := getattr(engine.optimizer, name, None):

@@ -1,8 +1,8 @@
 """Sends the worst rank's figures to DeepSpeed's monitor, which writes on rank 0 only."""
 
 from collections.abc import Mapping
-from typing import Any
 
+from zero_ext.engine_view import Engine
 from zero_ext.errors import warn
 from zero_ext.memory.allocators import FIGURE_NAMES
 from zero_ext.memory.background_vote import BackgroundVote
@@ -14,7 +14,7 @@ class MonitorFeed:
         self._samples = 0
         self._failed = False
 
-    def after_step(self, engine: Any, figures: Mapping[str, int]) -> None:
+    def after_step(self, engine: Engine, figures: Mapping[str, int]) -> None:
         """Write the previous step's figures, which the ranks have compared meanwhile, and post this step's."""
         if largest := self._largest.read():
             events = [(f"Memory/{name}", value, self._samples) for name, value in largest.items()]

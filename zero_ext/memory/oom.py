@@ -3,13 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from zero_ext import holdings
 from zero_ext.config import format_bytes
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.memory import allocators, inventory
 from zero_ext.memory.host import resident_bytes
@@ -32,7 +32,7 @@ def is_new_out_of_memory(error: BaseException) -> bool:
     return True
 
 
-def describe(engines: Iterable[Any]) -> str:
+def describe(engines: Iterable[Engine]) -> str:
     totals: dict[str, Counter[str]] = {}
     for engine in engines:
         for kind, sizes in inventory.held_bytes(engine).items():

@@ -6,6 +6,7 @@ The methods are replaced on the instance, so the class and all other engines sta
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from zero_ext.engine_view import Engine
 from zero_ext.patching import patches_of
 
 # The one method that every engine calls once per optimizer step, on overflow too.
@@ -21,14 +22,14 @@ class Observer(Protocol):
 
     def used(self) -> None: ...
 
-    def stepped(self, engine: Any) -> None: ...
+    def stepped(self, engine: Engine) -> None: ...
 
-    def failed(self, engine: Any, error: BaseException) -> None: ...
+    def failed(self, engine: Engine, error: BaseException) -> None: ...
 
-    def destroyed(self, engine: Any) -> None: ...
+    def destroyed(self, engine: Engine) -> None: ...
 
 
-def observe(engine: Any, observer: Observer) -> None:
+def observe(engine: Engine, observer: Observer) -> None:
     patches = patches_of(engine)
 
     def optimizer_step(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -57,9 +58,9 @@ def observe(engine: Any, observer: Observer) -> None:
     vars(engine)[_OBSERVER] = observer
 
 
-def observer_of(engine: Any) -> Any:
+def observer_of(engine: Engine) -> Any:
     return vars(engine).get(_OBSERVER)
 
 
-def _is_stock(engine: Any, name: str) -> bool:
+def _is_stock(engine: Engine, name: str) -> bool:
     return getattr(getattr(type(engine), name, None), "__module__", "").startswith("deepspeed.")

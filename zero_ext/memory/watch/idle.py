@@ -3,8 +3,8 @@
 import gc
 import weakref
 from dataclasses import dataclass
-from typing import Any
 
+from zero_ext.engine_view import Engine
 from zero_ext.memory import inventory
 from zero_ext.memory.watch import findings
 from zero_ext.memory.watch.census import holder_of
@@ -14,7 +14,7 @@ IDLE_STEPS = 40
 
 @dataclass
 class Activity:
-    engine: "weakref.ref[Any]"
+    engine: "weakref.ref[Engine]"
     replaced_at: int | None = None
     """The step at which a newer engine was built, if this one has not run since."""
     has_run: bool = False
@@ -30,7 +30,7 @@ class IdleEngines:
     def any_alive(self) -> bool:
         return any(activity.engine() is not None for activity in self._activities)
 
-    def add(self, engine: Any, step: int) -> Activity:
+    def add(self, engine: Engine, step: int) -> Activity:
         self._activities = [old for old in self._activities if old.engine() is not None]
         for old in self._activities:
             # Engines that are built together, before any of them runs, are meant to live together.

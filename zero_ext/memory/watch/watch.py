@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from zero_ext import comm
 from zero_ext.config import WatchSettings
+from zero_ext.engine_view import Engine
 from zero_ext.errors import warn
 from zero_ext.memory.inventory import graph_count
 from zero_ext.memory.records import RecordFile
@@ -52,7 +53,7 @@ class Watch:
         self._write_failed = False
         self._tensors_at_start = tensor_count()
 
-    def add_engine(self, engine: Any) -> Activity:
+    def add_engine(self, engine: Engine) -> Activity:
         if not self._idle_engines.any_alive():  # a new experiment in the same process
             self._named.clear()
             self.findings = []
