@@ -45,48 +45,6 @@ def test_what_someone_else_patched_later_stays():
     assert (call(), module.limit) == ("theirs(stock)", 2)
 
 
-def test_suspended_wrappers_leave_nothing_and_come_back_as_they_were():
-    for owner, call in itertools.islice(owners(), 2):
-        before, patches = dict(vars(owner)), Patches()
-        patches.wrap(owner, "run", tagged("ours"))
-        wrapped = dict(vars(owner))
-        for _ in range(2):
-            patches.suspend()
-            assert (call(), dict(vars(owner))) == ("stock", before)
-            assert patches.resume()
-            assert (call(), dict(vars(owner))) == ("ours(stock)", wrapped)
-        patches.suspend()
-        patches.undo()
-        assert not patches.resume()
-        assert dict(vars(owner)) == before
-
-
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_wrappers_are_not_resumed_over_what_someone_else_patched_around_their_suspension(moment):
-    for owner, call in owners():
-        ours, theirs, before = Patches(), Patches(), dict(vars(owner))
-        ours.wrap(owner, "run", tagged("ours"))
-        if moment == "after":
-            ours.suspend()
-        theirs.wrap(owner, "run", tagged("theirs"))
-        if moment == "before":
-            ours.suspend()
-        assert not ours.resume()
-        assert call() == "theirs(stock)"
-        theirs.undo()
-        assert dict(vars(owner)) == before
-
-
-def test_a_wrapper_of_an_inherited_method_is_not_resumed():
-    _, _, (child, call), _ = owners()
-    patches = Patches()
-    patches.wrap(child, "run", tagged("ours"))
-    patches.suspend()
-    child.__base__.run = lambda self: "newer"
-    assert not patches.resume()
-    assert call() == "newer"
-
-
 def test_a_patched_instance_hears_a_later_patch_of_its_class():
     *_, (instance, call) = owners()
     patches_of(instance).wrap(instance, "run", tagged("ours"))

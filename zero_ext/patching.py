@@ -6,7 +6,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ContextDecorator
+from contextlib import contextmanager
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -21,8 +21,6 @@ _NEVER_REBOUND |= sys.stdlib_module_names
 
 
 class _Patch:
-    __slots__ = ("active", "before", "name", "owner", "value")
-
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name, self.active = owner, name, True
         self.before, self.value = vars(owner).get(name, _ABSENT), None
@@ -36,7 +34,6 @@ class Patches:
 
     def __init__(self) -> None:
         self._patches: list[_Patch] = []
-        self._suspended: list[_Patch] = []
 
     def __bool__(self) -> bool:
         return bool(self._patches)
@@ -75,30 +72,7 @@ class Patches:
         for module, name in names_for(old):
             self.set(module, name, new)
 
-    def suspend(self) -> None:
-        """As ``undo``, but it keeps the wrappers for ``resume``, which is far cheaper than making them again."""
-        for patch in self._patches:
-            # An inherited function may change unseen, and a wrapper that someone else has covered must stay inactive.
-            if patch.before is _ABSENT or vars(patch.owner).get(patch.name) is not patch.value:
-                self.undo()
-                return
-        self._suspended, self._patches = self._patches, []
-        for patch in reversed(self._suspended):
-            patch.active = False
-            _assign(patch.owner, patch.name, _without_undone_wrappers(patch.before))
-
-    def resume(self) -> bool:
-        """Make the suspended changes again. Makes none, and says so, if anything that they replaced has changed."""
-        patches, self._suspended = self._suspended, []
-        if any(vars(patch.owner).get(patch.name) is not patch.before for patch in patches):
-            return False
-        for patch in patches:
-            patch.active = True
-            self._apply(patch, patch.value)
-        return bool(patches)
-
     def undo(self) -> None:
-        self._suspended = []
         while self._patches:
             patch = self._patches.pop()
             patch.active = False
@@ -117,24 +91,20 @@ def patches_of(instance: Any) -> Patches:
     return vars(instance).setdefault(_OWN_PATCHES, Patches())
 
 
-class overridden(ContextDecorator):
-    """Whatever the ``with`` block assigns to these names, they get their old values back.
+@contextmanager
+def overridden(owner: Any, **values: Any) -> Iterator[None]:
+    """Whatever the block assigns to these names, they get their old values back.
 
     A method is shadowed on an instance and then uncovered again.
     """
-
-    def __init__(self, owner: Any, **values: Any) -> None:
-        self._owner, self._values = owner, values
-
-    def __enter__(self) -> None:
-        namespace, self._before = vars(self._owner), []
-        for name, value in self._values.items():
-            self._before.append((name, namespace.get(name, _ABSENT)))
-            _assign(self._owner, name, value)
-
-    def __exit__(self, *_: object) -> None:
-        for name, value in self._before:
-            _assign(self._owner, name, value)
+    before = {name: vars(owner).get(name, _ABSENT) for name in values}
+    try:
+        for name, value in values.items():
+            _assign(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            _assign(owner, name, value)
 
 
 def names_for(value: Any) -> Iterator[tuple[ModuleType, str]]:

@@ -13,6 +13,7 @@ from zero_ext.pipe.plan.early_receives import with_early_receives
 from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, PlanError, Reduce, in_flight, lower, needed_by
 from zero_ext.pipe.plan.overlap import tuned
 from zero_ext.pipe.plan.program import OVERLAP_LATENCY, PlanOptions, proven_program
+from zero_ext.pipe.plan.routes import routed_program
 from zero_ext.pipe.plan.schedules import (
     EVALUATION,
     SCHEDULES,
@@ -157,7 +158,7 @@ def test_neither_bubble_nor_memory_grows_with_the_count(name):
 
 def test_a_large_plan_is_cached():
     arguments = "1f1b", Placement(64), 512, 0, PlanOptions(overlap=True)
-    assert proven_program(*arguments) is proven_program(*arguments)
+    assert routed_program(*arguments) is routed_program(*arguments)
     assert gc.isenabled()
 
 

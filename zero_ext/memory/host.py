@@ -1,9 +1,5 @@
 """How much host memory this process has, and how much is left to it: the machine's or its container's."""
 
-import functools
-import mmap
-import os
-import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -30,41 +26,16 @@ _LAYOUTS = {
     ),
     "cgroup2": _Layout(("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
 }
-_MEMINFO = re.compile(rb"MemTotal: *(?P<total>\d+) kB\n.*\nMemAvailable: *(?P<available>[1-9]\d*) kB")
 
 
 def resident_bytes() -> int:
-    return _resident_and_shared()[0]
+    return psutil.Process().memory_info().rss
 
 
 def anonymous_bytes() -> int:
     """Resident memory that no file backs."""
-    resident, shared = _resident_and_shared()
-    return resident - shared
-
-
-def _resident_and_shared() -> tuple[int, int]:
-    if not (counts := _read("/proc/self/statm")):
-        return psutil.Process().memory_info().rss, 0
-    resident, shared = counts.split()[1:3]
-    return int(resident) * mmap.PAGESIZE, int(shared) * mmap.PAGESIZE
-
-
-def _read(path: str) -> bytes:
-    """One of the kernel's small files, or nothing if it cannot be read."""
-    try:
-        return b"" if (descriptor := _opened(path, os.getpid())) is None else os.pread(descriptor, 8192, 0)
-    except OSError:
-        return b""
-
-
-@functools.cache
-def _opened(path: str, pid: int) -> int | None:
-    """It stays open, since opening it takes longer than reading it, and the step hook reads often."""
-    try:
-        return os.open(path, os.O_RDONLY)
-    except (FileNotFoundError, PermissionError):
-        return None
+    memory = psutil.Process().memory_info()
+    return memory.rss - getattr(memory, "shared", 0)
 
 
 class HostMemory:
@@ -75,20 +46,12 @@ class HostMemory:
             self._groups = []
 
     def headroom(self) -> Headroom:
-        least = machine = _machine_headroom()
-        for folder, layout in self._groups:
-            least = min(least, _group_headroom(folder, layout, machine.total) or least)
-        return least
+        machine = psutil.virtual_memory()
+        limited = (_group_headroom(folder, layout, machine.total) for folder, layout in self._groups)
+        return min([Headroom(machine.available, machine.total), *filter(None, limited)])
 
 
-def _machine_headroom() -> Headroom:
-    if found := _MEMINFO.match(_read("/proc/meminfo")):
-        return Headroom(int(found["available"]) * 1024, int(found["total"]) * 1024)
-    machine = psutil.virtual_memory()
-    return Headroom(machine.available, machine.total)
-
-
-def _control_groups(proc: Path) -> Iterator[tuple[str, _Layout]]:
+def _control_groups(proc: Path) -> Iterator[tuple[Path, _Layout]]:
     """The folders of the process's memory group and of its ancestors, any of which may set a limit."""
     memberships = {}
     for line in (proc / "cgroup").read_text().splitlines():
@@ -105,21 +68,28 @@ def _control_groups(proc: Path) -> Iterator[tuple[str, _Layout]]:
             inside = group.relative_to(root) if group.is_relative_to(root) else PurePosixPath()
             for folder in (Path(mount_point, part) for part in (inside, *inside.parents)):
                 if (folder / _LAYOUTS[kind].usage).exists():
-                    yield str(folder), _LAYOUTS[kind]
+                    yield folder, _LAYOUTS[kind]
 
 
-def _group_headroom(folder: str, layout: _Layout, machine_total: int) -> Headroom | None:
+def _group_headroom(folder: Path, layout: _Layout, machine_total: int) -> Headroom | None:
     """None for a group with no limit. Limits are read each time, since a running container can be resized."""
-    limit = min(_number_in(f"{folder}/{name}") or machine_total for name in layout.limits)
+    limit = min(_number_in(folder / name) or machine_total for name in layout.limits)
     if limit >= machine_total:
         return None
-    statistics = dict(line.partition(" ")[::2] for line in _read(f"{folder}/memory.stat").decode().splitlines())
+    statistics = dict(line.partition(" ")[::2] for line in _read(folder / "memory.stat").splitlines())
     # The usage includes cached files, which the kernel drops before it kills anything.
     page_cache = sum(int(statistics.get(name, 0)) for name in layout.page_cache)
-    used = _number_in(f"{folder}/{layout.usage}") - page_cache
+    used = _number_in(folder / layout.usage) - page_cache
     return Headroom(max(limit - used, 0), limit)
 
 
-def _number_in(path: str) -> int:
+def _number_in(path: Path) -> int:
     """Zero if the file is missing or says ``max``."""
     return int(text) if (text := _read(path).strip()).isdigit() else 0
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

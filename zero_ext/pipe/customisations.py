@@ -1,8 +1,6 @@
 """Changes that a script makes to DeepSpeed's own pipeline engine. Each is honoured or named in a warning."""
 
 import inspect
-import itertools
-import operator
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,11 +30,9 @@ _BYPASSED = (
     "_aggregate_total_loss",
     "_reduce_outputs",
 )
-_WATCHED = (*_BYPASSED, "_exec_reduce_grads")  # which ZeRO-2 and ZeRO-3 bypass too
 _SCHEDULES = [
     kind for kind in vars(schedule).values() if isinstance(kind, type) and issubclass(kind, schedule.PipeSchedule)
 ]
-_steps_of_schedules = operator.attrgetter(*(f"{kind.__name__}.steps" for kind in _SCHEDULES))
 _REMEDY = 'Subclass zero_ext.PipelineEngine, or set "pipeline": {"enabled": false} to run on DeepSpeed\'s executor.'
 
 
@@ -44,33 +40,18 @@ class Watch:
     """Scripts patch both before and after ``initialize``, so it looks before every step."""
 
     def __init__(self) -> None:
-        self._seen: list[int] = []
+        self._named: list[str] = []
 
     def check(self, engine: Any) -> None:
-        if (now := _fingerprint(engine)) != self._seen:
-            self._seen = now
-            if names := [f"{owner}{name}" for owner, name, function in _bypassed(engine) if _is_foreign(function)]:
-                warn(f"zero_ext's executor does not run what was put in place of {', '.join(names)}. {_REMEDY}")
-
-
-def _fingerprint(engine: Any) -> list[int]:
-    """Changes with any of the functions that ``_bypassed`` lists, and is several times quicker to read."""
-    own = vars(engine)
-    functions = (
-        *map(own.get, _WATCHED),
-        *map(getattr, itertools.repeat(type(engine)), _WATCHED, itertools.repeat(None)),
-        *engine._INSTRUCTION_MAP.values(),
-        *_steps_of_schedules(schedule),
-        stock.PipelineEngine.train_batch,
-        stock.PipelineEngine.eval_batch,
-        vars(base_engine).get("clip_grad_norm_"),
-    )
-    return list(map(id, functions))
+        names = [f"{owner}{name}" for owner, name, function in _bypassed(engine) if _is_foreign(function)]
+        if names and names != self._named:
+            warn(f"zero_ext's executor does not run what was put in place of {', '.join(names)}. {_REMEDY}")
+        self._named = names
 
 
 def _bypassed(engine: Any) -> Iterator[tuple[str, str, Any]]:
     own, kind = vars(engine), type(engine)
-    for name in _BYPASSED if engine._sharded is None else _WATCHED:
+    for name in _BYPASSED if engine._sharded is None else (*_BYPASSED, "_exec_reduce_grads"):
         yield "PipelineEngine.", name, own.get(name) or getattr(kind, name, None)
     for name in ("train_batch", "eval_batch"):
         yield "DeepSpeed's PipelineEngine.", name, getattr(stock.PipelineEngine, name)

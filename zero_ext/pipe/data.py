@@ -182,8 +182,7 @@ class Feed:
 
 
 def _parts(batch: Any, wanted: set[Part]) -> dict[Part, Any]:
-    is_sequence = type(batch) is tuple or (hasattr(batch, "__getitem__") and not isinstance(batch, Mapping | str))
-    if not is_sequence or len(batch) <= max(wanted):
+    if isinstance(batch, Mapping | str) or not hasattr(batch, "__getitem__") or len(batch) <= max(wanted):
         raise DataError(f"A batch must be a pair (inputs, labels), and this one is {_outline(batch)}.")
     if len(batch) > 2:
         warn(
@@ -224,7 +223,7 @@ class DeviceLoader:
         self._copying = False
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.detach() if tensor.requires_grad else tensor
+        tensor = tensor.detach()
         if self._stream is None or not (tensor.is_cpu and get_accelerator().is_pinned(tensor)):
             return tensor.to(self._device, copy=True)
         # On a stream of its own, the copy does not queue behind the passes that the device has yet to run.

@@ -29,19 +29,14 @@ class EngineWatch:
     def __init__(self, step_aside: StepAside, store: Callable[[Sharded], None]) -> None:
         self._step_aside, self._store = step_aside, store
         self._patches = Patches()
-        self._watched: list[tuple[type, str, str | None]] = []
 
     def start(self) -> None:
-        events = list(_events())
-        if events == self._watched and self._patches.resume():
-            return
-        self._watched = events
-        for owner, name, rewrite in events:
+        for owner, name, rewrite in _events():
             self._patches.wrap(owner, name, functools.partial(self._event, rewrite))
         self._patches.wrap(Init, "_partition", self._partition)
 
     def stop(self) -> None:
-        self._patches.suspend()
+        self._patches.undo()
 
     def _event(self, rewrite: str | None, stock: Callable[..., Any], owner: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._step_aside(owner.module, rewrite):

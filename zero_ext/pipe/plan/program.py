@@ -1,6 +1,5 @@
 """From a schedule's name to the verified program of one rank."""
 
-import functools
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -36,7 +35,6 @@ class PlanOptions(NamedTuple):
     gather_once: bool = False  # each stage is gathered once and reduced once in a step
 
 
-@functools.lru_cache(maxsize=16)
 @_without_collections()
 def proven_program(name: str, placement: Placement, num_micro_batches: int, rank: int, options: PlanOptions) -> Program:
     """One rank's part of a plan that has passed the verifier."""

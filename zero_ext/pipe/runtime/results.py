@@ -75,9 +75,9 @@ class LossAccumulator:
         if not self.averages:
             self._values.append(value)
         elif self._values:
-            _map(_add_into, self._values[0], value)
+            pytree.tree_map(_add_into, self._values[0], value)
         else:
-            self._values.append(_map(_widened, value))
+            self._values.append(pytree.tree_map(_widened, value))
         for name, loss in (metrics or self._additional_losses() or {}).items():
             self._additional[name] = _widened(loss) + self._additional.get(name, 0)
 
@@ -95,7 +95,7 @@ class LossAccumulator:
 
     def close(self) -> tuple[Means, Any]:
         """The step's result, and its logits."""
-        value = _map(self._mean, self._values[0]) if self.averages else self._values
+        value = pytree.tree_map(self._mean, self._values[0]) if self.averages else self._values
         additional = {name: self._mean(total) for name, total in self._additional.items()}
         means = Means(value, additional or None, self._mean(self._count))
         logits = None if not self.keeps_logits else _concatenated(self._logits) if self._joins_logits else self._logits
@@ -116,10 +116,6 @@ def _ratio(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
     return total / torch.where(count > 0, count, 1)
 
 
-def _map(function: Any, value: Any, *others: Any) -> Any:
-    return function(value, *others) if isinstance(value, torch.Tensor) else pytree.tree_map(function, value, *others)
-
-
 def _widened(value: Any) -> Any:
     """A copy to sum into. Half precision would round a long sum away."""
     if value is None:
@@ -131,7 +127,7 @@ def _widened(value: Any) -> Any:
 def _add_into(total: Any, value: Any) -> None:
     if total is None:
         return
-    value = (value if isinstance(value, torch.Tensor) else torch.as_tensor(value)).detach()
+    value = torch.as_tensor(value).detach()
     if value.shape != total.shape:
         raise ZeroExtError(
             f"Results of shapes {tuple(total.shape)} and {tuple(value.shape)} cannot be averaged over micro-batches. "
