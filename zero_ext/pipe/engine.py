@@ -37,7 +37,9 @@ from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
 from zero_ext.pipe.runtime.executor import Executor, Step
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
+from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator, Means
+from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import Wiring, connect
 
@@ -167,7 +169,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         """Collective. Run one micro-batch forward through ``stages`` with autograd on, to measure them."""
         feed = self._feed(lambda: inputs if self.pipelined.takes_whole_batch else (inputs, labels), 1, None)
         wiring = dataclasses.replace(self._wiring, stages={stage.index: stage for stage in stages})
-        with torch.enable_grad():
+        with leaving_no_trace(stages[0].model), torch.enable_grad():
             step = self._step(False, feed, objective, LossAccumulator(1, average=False), DeferredInterrupt())
             self._run(wiring, step, lambda own, mean: None, shares=False)
 
@@ -269,7 +271,10 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             kind = StepReduction if self.reduce_mode == "step" else MicroBatchReduction
             gradients = kind(self, self._sharded, training)
         call_stage = functools.partial(self._call_stage, self.pipelined, training)
-        return Step(training, feed, objective, losses, gradients, interrupt, call_stage)
+        # Replicas whose layers communicate must take the same path through them, so they draw alike if seeded alike.
+        draw_alike = self._wiring.pass_peers is self._wiring.stage_peers
+        seeds = StepSeeds(self.device, 0 if draw_alike else self.grid.data_parallel_id)
+        return Step(training, feed, objective, losses, gradients, interrupt, seeds, call_stage)
 
     def _call_stage(
         self, module: Pipelined, training: bool, stage: Stage, forward: Callable[[Any], Any], inputs: Any
@@ -312,7 +317,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         summary = summarise(own, mean) if own and mean and not executor.dropped else None
         if shares:
             summary = wiring.share(summary)
-        if not (errors := self._consensus.after_passes(executor.failure)):
+        if not (errors := self._consensus.after_passes(executor.failure, step.seeds)):
             return summary, logits
 
         del own, mean, summary, logits

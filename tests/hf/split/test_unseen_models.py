@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.distributed as dist
 import transformers
 
 import zero_ext
@@ -12,6 +11,7 @@ from tests.harness import on_ranks
 from tests.hf.split.support import MICRO_BATCHES, assert_trains_alike, case, split, weights_of, whole_loss, zero
 from tests.hf.split.tiny_models import micro_batches
 from tests.hf.split.toy import LONG, Toy
+from zero_ext.pipe.runtime.randomness import StepSeeds
 
 CARRIED = [
     "skip connection",
@@ -23,18 +23,18 @@ CARRIED = [
     "table written in place",
     "autograd function",
     "batch changed in place",
+    "number in a global",
 ]
 REFUSED = {
     "loss on a module": "reads a tensor that layers.0 has stored on a module",
-    "number in a global": "gave another result than the whole model",
     "loop": "goes back to layers.0",
     "view changed later": "shares memory",
 }
 UNFORESEEN = {
     "late read of an activation": "reads a result of words, which an earlier stage did not send",
     "late read of a weight": "reads words.weight, which is on another stage",
-    "late read of a module": "reads layers.0.penalty, which is on another stage",
-    "late store": "stores a result in layers.0.penalty",
+    "late read of a module": "layers.0 has left in layers.0.penalty",
+    "late store": "layers.0 has left in layers.0.penalty",
 }
 
 
@@ -61,8 +61,8 @@ def test_whatever_later_layers_need_is_carried():
     engine, (batch,) = split(Toy("dropout used twice"), stages=3), micro_batches(1)
     whole = Toy("dropout used twice")
     torch.manual_seed(0)
-    expected = whole_loss(whole, [batch])
-    torch.manual_seed(dist.get_rank())
+    with StepSeeds(torch.device("cpu"), replica=0).of_pass(stage=0, micro_batch=0):
+        expected = whole_loss(whole, [batch])
     torch.testing.assert_close(engine.train_batch(iter([batch]), num_micro_batches=1), expected.detach())
 
 

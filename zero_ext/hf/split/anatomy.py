@@ -8,16 +8,15 @@ the layers, ``n + 1`` from the start of layer ``n``, and one more from the first
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from zero_ext.errors import ConfigError
 from zero_ext.hf.pieces import base_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
 class SplitError(ConfigError):
@@ -55,15 +54,6 @@ class Anatomy:
                 yield from self._other_blocks(child, f"{prefix}{name}.", seen)
             else:
                 yield prefix + name, child
-
-
-def attribute_tensors(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[str, Any]]:
-    """Tensors that named modules keep in plain attributes, directly or in a list or dict."""
-    for prefix, module in modules:
-        for key in vars(module).keys() - _MODULE_ATTRIBUTES:
-            value = vars(module)[key]
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else [value]
-            yield from ((f"{prefix}.{key}".lstrip("."), item) for item in items if isinstance(item, Tensor))
 
 
 def positions_of(partition: Sequence[int]) -> list[range]:

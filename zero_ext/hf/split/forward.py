@@ -14,7 +14,8 @@ from torch import overrides
 from transformers.utils import output_capturing
 
 from zero_ext.hf.split.absent import METADATA, name_of, running_on
-from zero_ext.hf.split.anatomy import Anatomy, SplitError
+from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.hf.split.leftovers import BlockStates, Leftovers
 from zero_ext.hf.split.tape import Slot, Tape
 from zero_ext.hf.split.values import Arguments
 from zero_ext.patching import overridden
@@ -52,11 +53,20 @@ class ForwardPass(overrides.TorchFunctionMode):
     """Runs one micro-batch through ``positions``. As a mode it sees the glue's operations, and none inside a block."""
 
     def __init__(
-        self, anatomy: Anatomy, flow: Dataflow, positions: range, device: torch.device, runner: BlockRunner = call_block
+        self,
+        states: BlockStates,
+        flow: Dataflow,
+        positions: range,
+        device: torch.device,
+        runner: BlockRunner = call_block,
     ) -> None:
         super().__init__()
-        self._anatomy, self._flow, self._positions, self._device = anatomy, flow, positions, device
-        self._runner, self._is_last = runner, positions.stop > anatomy.head_position
+        self._states, self._anatomy = states, states.anatomy
+        self._flow, self._positions, self._device = flow, positions, device
+        self._runner, self._is_last = runner, positions.stop > self._anatomy.head_position
+        self._is_training = torch.is_grad_enabled()
+        self._replayed: list[str] = []
+        self._lacks_graph: list[str] | None = None  # after a cut with autograd off: the blocks that it leaves out
         self.position = 0
         self.block: str | None = None  # the one that is running
         self.batch: Batch = {}
@@ -70,6 +80,7 @@ class ForwardPass(overrides.TorchFunctionMode):
         """The message for the next stage or, on the last, what ``call`` returns. The first stage takes the batch."""
         is_first = self._positions.start == 0
         self.tape = Tape(self._device, None if is_first else dict(inputs))
+        self._leftovers = Leftovers(self._states, self._device, None if is_first else inputs["left"])
         # Floats, such as pixels, may be large and of no use later, so they travel only on demand.
         floats = {k: v for k, v in inputs.items() if is_first and torch.is_tensor(v) and v.is_floating_point()}
         exact = {key: value for key, value in inputs.items() if key not in floats} if is_first else inputs["batch"]
@@ -78,11 +89,11 @@ class ForwardPass(overrides.TorchFunctionMode):
         # Every stage repeats the glue's changes to these, so each must start from the originals.
         copies = {key: value.clone() for key, value in exact.items() if torch.is_tensor(value)}
         try:
-            with self._intercepting():
+            with self._leftovers, self._intercepting():
                 output = call(self._anatomy.model, {**self.batch, **copies})
         except _Cut:
             message, self._message = self._message, {}
-            return {**message, "batch": exact}
+            return {**message, "batch": exact, "left": self._leftovers.message()}
         if not self._is_last or self.tape.replaying:
             raise SplitError("The model's forward pass returned without reaching the layers of every stage.")
         self.tape.check_aliases()
@@ -160,6 +171,9 @@ class ForwardPass(overrides.TorchFunctionMode):
         self._advance(name)
         if self.tape.replaying and self.tape.at_end:
             self.tape.resume()
+            self._lacks_graph = self._replayed if self._is_training and not torch.is_grad_enabled() else None
+        if self._lacks_graph is not None:
+            self._check_graph(name, self._lacks_graph)
         run = functools.partial(self._runner, name, call, args, kwargs)
         if not (self._records or self.tape.replaying):
             return run()
@@ -172,7 +186,27 @@ class ForwardPass(overrides.TorchFunctionMode):
             self.note_read(arguments.tensors)
             self._message = self.tape.message(filter(self._is_needed_later, self.tape.slots))
             raise _Cut
-        return self._event(name, name, arguments, run)
+        if not self.tape.replaying:
+            return self._event(name, name, arguments, functools.partial(self._noting_leftovers, name, run))
+        result = self._event(name, name, arguments, run)
+        self._leftovers.replay(name)
+        self._replayed.append(name)
+        return result
+
+    def _noting_leftovers(self, name: str, run: Callable[[], Any]) -> Any:
+        return self._leftovers.record(name, run)
+
+    def _check_graph(self, name: str, earlier: list[str]) -> None:
+        """A reentrant checkpoint around a cut is given a stand-in, and so builds no graph. Nor do those after it."""
+        blocks = self._anatomy.blocks
+        trained = [block for block in (*earlier, name) if any(p.requires_grad for p in blocks[block].parameters())]
+        if trained and not torch.is_grad_enabled():
+            raise SplitError(
+                f"{trained[0]} would get no gradient: a stage begins where autograd is off, inside a reentrant "
+                "checkpoint or torch.no_grad(). In place of a checkpoint around the layers, use "
+                "model.gradient_checkpointing_enable(). Freeze what is not to train with requires_grad_(False)."
+            )
+        self._lacks_graph = None if trained else []
 
     def _advance(self, name: str) -> None:
         if (number := self._anatomy.layer_numbers.get(name)) is not None:

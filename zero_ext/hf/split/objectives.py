@@ -49,5 +49,7 @@ def _logits(output: Any) -> Any:
 
 def _nothing_of(output: Any) -> torch.Tensor:
     """A zero in the graph, so that the backward pass of a micro-batch with no targets is like any other."""
+    if output.get("logits") is None:  # a fused loss, such as Liger's, gives none
+        return torch.zeros((), device=output["loss"].device)
     rows = output["logits"].flatten(0, -2)
     return F.cross_entropy(rows, torch.full(rows.shape[:1], IGNORED, device=rows.device), reduction="sum").float()

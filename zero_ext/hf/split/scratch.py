@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -51,17 +49,6 @@ def _filled(size: int, dtype: torch.dtype, device: torch.device, noise: torch.Te
         buffer = torch.zeros(size, dtype=dtype, device=device)
     buffer[: len(noise)] = noise[:size]
     return buffer
-
-
-@contextmanager
-def seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """The same random numbers on every rank, with the user's generators left as they were."""
-    others = [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(others, device_type=device.type):
-        torch.default_generator.manual_seed(seed)
-        if others:
-            torch.get_device_module(device).manual_seed(seed)
-        yield
 
 
 def text_batch(length: int, device: torch.device, vocabulary: int, token_types: bool) -> dict[str, torch.Tensor]:

@@ -1,6 +1,7 @@
 """A stage of a split model: its part of the forward pass, and its recomputed layers."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from typing import Any
@@ -10,14 +11,17 @@ from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import values
-from zero_ext.hf.split.absent import UNFORESEEN, running_on
-from zero_ext.hf.split.anatomy import SplitError, attribute_tensors
+from zero_ext.hf.split.absent import running_on
 from zero_ext.hf.split.forward import ForwardPass
+from zero_ext.hf.split.glue import PrivateGlue
+from zero_ext.hf.split.leftovers import BlockStates
 from zero_ext.hf.split.objectives import no_loss
 from zero_ext.hf.split.ownership import Ownership
+from zero_ext.hf.split.showing import shown
 from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss import ChunkedHead
 from zero_ext.pipe.loss import Objective, Outcome
+from zero_ext.pipe.runtime.snapshot import Snapshot
 from zero_ext.pipe.runtime.stage import Stage, Unit
 
 
@@ -32,9 +36,12 @@ class ModelStage(Stage):
         self._parameters = ownership.parameters_of(index)
         self._units = [ownership.private_parameters(number) for number in self.layers]
         self._is_last = index == len(ownership.partition) - 1
-        own = [block for name, block in self._anatomy.blocks.items() if ownership.runs_on(name, index)]
-        reached = {*self._anatomy.path, *(module for block in own for module in block.modules())}
-        self._reached = [(name, module) for name, module in self._anatomy.model.named_modules() if module in reached]
+        self.model, self._states = self._anatomy.model, BlockStates(self._anatomy)
+        here = module.placement.stages_of(module.stage_id)
+        self._shares_glue = index < max(here)
+        self._blocks_here = [name for name in self._anatomy.blocks if any(ownership.runs_on(name, s) for s in here)]
+        self._glue: PrivateGlue | None = None
+        self._repeatable: weakref.WeakSet[_RepeatableLayer] = weakref.WeakSet()
         self.head = ChunkedHead.of(self._anatomy.base.get_output_embeddings()) if self._is_last else None
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
@@ -64,62 +71,68 @@ class ModelStage(Stage):
                 f"and this one is a {type(inputs).__name__}."
             )
         with ExitStack() as cleanup:
-            always = self._take_over_checkpointing(cleanup)
-            cleanup.enter_context(overridden(self, recomputed=self.recomputed | always))
+            if self._shares_glue:
+                self._glue = self._glue or PrivateGlue(self._anatomy, self._blocks_here)
+                cleanup.enter_context(self._glue.in_place())
+            self._take_over_checkpointing(cleanup)
             runner = functools.partial(self._run_block, cleanup)
-            forward = ForwardPass(self._anatomy, self._survey.flow, self._positions, self._device, runner)
-            result = forward.run(inputs, objective or no_loss)
-        if not self._is_last:
-            self._check_stored(forward)
-        return result
+            forward = ForwardPass(self._states, self._survey.flow, self._positions, self._device, runner)
+            return forward.run(inputs, objective or no_loss)
 
-    def _check_stored(self, forward: ForwardPass) -> None:
-        """The survey knows that no other stage reads what it saw stored. Of anything else, nobody knows."""
-        for name, tensor in attribute_tensors(self._reached):
-            if tensor.grad_fn is not None and name not in self._survey.stored and not forward.tape.slot_of(tensor):
-                raise SplitError(f"A layer stores a result in {name}, where no later stage would find it. {UNFORESEEN}")
+    def end_step(self) -> None:
+        self._glue = None
+        self._states.release()
+        for layer in list(self._repeatable):
+            layer.state = None  # a result in it would form a cycle with the graph that keeps the layer
 
-    def _take_over_checkpointing(self, cleanup: ExitStack) -> frozenset[int]:
-        """The layers that the model would checkpoint. Its function cannot serve a split backward pass, so ours does."""
-        anatomy = self._anatomy
-        # Older models checkpoint in the loop over the layers, and newer ones in each layer.
-        in_loop = getattr(anatomy.decoder, "gradient_checkpointing", False)
-        if in_loop:
-            cleanup.enter_context(overridden(anatomy.decoder, gradient_checkpointing=False))
-        if self._module.activation_checkpoint_interval:  # DeepSpeed's own key
-            return frozenset(self.layers)
-        layers = {number: anatomy.layers[number] for number in self.layers}
-        return frozenset(n for n, layer in layers.items() if getattr(layer, "gradient_checkpointing", in_loop))
+    def _take_over_checkpointing(self, cleanup: ExitStack) -> None:
+        """The model's function cannot serve a split backward pass, and may enclose a cut. So ours recomputes."""
+        decoder, layers = self._anatomy.decoder, list(self._anatomy.layers)
+        # Older models checkpoint in the loop over the layers, and newer ones in or around each layer.
+        in_loop = getattr(decoder, "gradient_checkpointing", False)
+        every = self._module.activation_checkpoint_interval  # DeepSpeed's own key
+        self.checkpointed = frozenset(
+            number for number in self.layers if every or getattr(layers[number], "gradient_checkpointing", in_loop)
+        )
+        for module in (decoder, *layers):
+            if getattr(module, "gradient_checkpointing", False):
+                cleanup.enter_context(overridden(module, gradient_checkpointing=False))
 
     def _run_block(self, cleanup: ExitStack, name: str, call: Callable[..., Any], args: tuple, kwargs: Any) -> Any:
         if (number := self._anatomy.layer_numbers.get(name)) is None:
             return call(*args, **kwargs)
         self.enter_unit(number - self.layers.start)
-        if number not in self.recomputed:
+        if not (self.recomputes(number) and torch.is_grad_enabled()):
             return self.run_layer(number, call, *args, **kwargs)
         snapshot = values.Arguments(*args, *kwargs.values()).snapshot()
         layer = _RepeatableLayer(self._anatomy.layers[number], call, snapshot, self._device)
         cleanup.callback(layer.undo_changes)
-        return self.run_layer(number, layer, *args, **kwargs)
+        result = self.run_layer(number, layer, *args, **kwargs)
+        layer.state = self._states.snapshot(name)
+        self._repeatable.add(layer)
+        return result
 
 
 class _RepeatableLayer:
-    """Shows a layer its arguments as they first were, since layers change objects that they share."""
+    """Shows a layer its arguments as they first were, since layers change objects that they share.
+
+    It also shows it the ``state`` in which it ended, since other micro-batches come before its recomputation.
+    """
 
     def __init__(self, layer: Any, call: Callable[..., Any], snapshot: values.Snapshot, device: torch.device) -> None:
         self._layer, self._call, self._snapshot, self._device = layer, call, snapshot, device
-        self._has_run = False
+        self.state: Snapshot | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        is_repeat, self._has_run = self._has_run, True
-        try:
-            if is_repeat:
+        with ExitStack() as stack:
+            if self.state is not None:
                 self.undo_changes()
+                stack.callback(self.undo_changes)
+                for holder, key, value, _ in self.state.changed():
+                    stack.enter_context(shown(holder, key, value))
+                self.state = None
             with overridden(self._layer, gradient_checkpointing=False), running_on(self._device):
                 return self._call(*args, **kwargs)
-        finally:
-            if is_repeat:
-                self.undo_changes()
 
     def undo_changes(self) -> None:
         """Also after the pass: a result left in an argument would form a cycle with the graph that keeps it."""

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,10 +11,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zero_ext.hf.split.absent import METADATA, name_of
-from zero_ext.hf.split.anatomy import Anatomy, SplitError, attribute_tensors, positions_of
+from zero_ext.hf.split.anatomy import Anatomy, SplitError, positions_of
 from zero_ext.hf.split.forward import Batch, Dataflow, ForwardPass
-from zero_ext.hf.split.scratch import scratch_copy, seeded, text_batch
+from zero_ext.hf.split.glue import PrivateGlue
+from zero_ext.hf.split.leftovers import BlockStates
+from zero_ext.hf.split.scratch import scratch_copy, text_batch
 from zero_ext.hf.split.values import Arguments
+from zero_ext.pipe.runtime.randomness import RandomState, seeded
+from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 
 _LENGTHS = (12, 10)
 _TOLERANCE = 16  # units in the last place, for kernels that add in no fixed order
@@ -22,14 +27,29 @@ _TOLERANCE = 16  # units in the last place, for kernels that add in no fixed ord
 class Survey:
     """Every rank makes the same survey, and comes to the same verdict."""
 
-    def __init__(self, model: Any, device: torch.device, dtype: torch.dtype | None) -> None:
-        self._model, self._device, self._dtype = model, device, dtype
+    def __init__(
+        self, model: Any, device: torch.device, dtype: torch.dtype | None, autocast: torch.dtype | None = None
+    ) -> None:
+        self.stored: set[str] = set()
+        self._model, self._device, self._dtype, self._autocast = model, device, dtype, autocast
         try:
-            self._explore(token_types=False)
+            with self._trial():
+                self._explore(token_types=False)
+        except SplitError:
+            raise
         except Exception as error:
-            if "token_type_ids" not in str(error):  # some vision-language models train only with these
-                raise
-            self._explore(token_types=True)
+            try:  # some vision-language models train only with token types
+                with self._trial():
+                    self._explore(token_types=True)
+            except Exception as second:
+                raise second if isinstance(second, SplitError) else error from None
+
+    @contextmanager
+    def _trial(self) -> Iterator[None]:
+        """The copy shares its hooks and its globals with the model. Autocast's cache would hold every weight."""
+        autocast = torch.autocast(self._device.type, self._autocast, self._autocast is not None, cache_enabled=False)
+        with leaving_no_trace(self._model), autocast:
+            yield
 
     def _explore(self, token_types: bool) -> None:
         anatomy = self._copy()
@@ -59,11 +79,8 @@ class Survey:
             anatomy.model.eval()
             watcher.watch(self._batches[0])
             anatomy.model.train()
-        self._expected = watcher.watch(self._batches[0])
-        watcher.watch(self._batches[1])  # shows what one pass leaves for the next
-        # Attributes in which blocks leave results, such as for logging.
-        kept = attribute_tensors(anatomy.model.named_modules())
-        self.stored = {name for name, tensor in kept if watcher.made(tensor)}
+        # The second pass shows what one leaves for the next.
+        self._expected = [watcher.watch(batch) for batch in self._batches]
 
     def _copy(self) -> Anatomy:
         return Anatomy(scratch_copy(self._model, self._device, self._dtype).train())
@@ -74,26 +91,39 @@ class Survey:
         for (writer, reader), problem in self._side_effects.items():
             if not any(writer in positions and reader in positions for positions in stages):
                 raise SplitError(problem)
-        anatomy, (first, second) = self._copy(), self._batches
-        with seeded(self._device, 0), torch.no_grad():
-            for positions in stages:
-                first = ForwardPass(anatomy, self.flow, positions, self._device).run(first)
-                # The next stage must not find what this one has left behind in the process, so overwrite that.
-                if positions is not stages[-1]:
-                    with seeded(self._device, 1):
-                        second = ForwardPass(anatomy, self.flow, positions, self._device).run(second)
+        with self._trial(), torch.no_grad():
+            outputs = self._run_stages(self._copy(), stages)
         results, self._expected = self._expected, []
-        for got, expected in zip(_results(first), results, strict=True):
-            room = _TOLERANCE * torch.finfo(self._dtype or expected.dtype).eps * expected.nan_to_num().abs().max()
-            if got.shape != expected.shape or not torch.allclose(got, expected, 0, float(room), equal_nan=True):
+        for got, expected in zip(itertools.chain(*map(_results, outputs)), itertools.chain(*results), strict=True):
+            room = _TOLERANCE * torch.finfo(self._autocast or self._dtype or expected.dtype).eps
+            room *= float(expected.nan_to_num().abs().max())
+            if got.shape != expected.shape or not torch.allclose(got, expected, 0, room, equal_nan=True):
                 raise SplitError(
                     "A trial of the stages gave another result than the whole model. Its layers share state "
                     "other than through their arguments and results, or it keeps state between forward passes."
                 )
 
+    def _run_stages(self, anatomy: Anatomy, stages: list[range]) -> list[Any]:
+        """Each stage takes both batches, so that the next does not find what the first has left in the process."""
+        messages: list[Any] = list(self._batches)
+        with seeded(0):
+            generators = [RandomState()] * len(messages)
+        for positions in stages:
+            states = BlockStates(anatomy)
+            with nullcontext() if positions is stages[-1] else PrivateGlue(anatomy, anatomy.blocks).in_place():
+                for number, generator in enumerate(generators):
+                    with generator.replayed():
+                        messages[number] = ForwardPass(states, self.flow, positions, self._device).run(messages[number])
+                        generators[number] = RandomState()
+        return messages
+
 
 class _WholePass(ForwardPass):
     _records = True
+
+    def _noting_leftovers(self, name: str, run: Callable[[], Any]) -> Any:
+        """The watcher would take a look at them for a read."""
+        return run()
 
 
 class _Watcher(TorchFunctionMode):
@@ -109,18 +139,17 @@ class _Watcher(TorchFunctionMode):
 
     def watch(self, batch: Batch) -> list[torch.Tensor]:
         survey, last = self._survey, self._anatomy.head_position
-        self._pass = _WholePass(self._anatomy, survey.flow, range(last + 1), survey._device, self._run_block)
+        self._pass = _WholePass(
+            BlockStates(self._anatomy), survey.flow, range(last + 1), survey._device, self._run_block
+        )
         self._labels = batch["labels"].numel()
-        with seeded(survey._device, 0), torch.no_grad(), self:
+        with seeded(0), torch.no_grad(), self:
             results = _results(self._pass.run(batch))
         for slot in self._pass.tape.slots:
             for key in slot.keys:
                 survey.flow.last_read[key] = max(slot.last_read, survey.flow.last_read.get(key, -1))
         del self._pass
         return results
-
-    def made(self, tensor: torch.Tensor) -> bool:
-        return tensor in self._writers
 
     def _run_block(self, name: str, call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
         survey, last = self._survey, self._anatomy.head_position

@@ -150,7 +150,8 @@ class Tape:
         return {
             "tape": torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8),
             "tensors": list(sent.values()),
-            "overwritten": list(self._overwritten.values()),
+            # A buffer may be written to again before it is sent.
+            "overwritten": [tensor if tensor.grad_fn else tensor.clone() for tensor in self._overwritten.values()],
         }
 
     def _next(self) -> Any:

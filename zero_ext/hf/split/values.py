@@ -15,6 +15,7 @@ import torch
 from transformers import PretrainedConfig
 
 from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.hf.split.showing import Tally
 from zero_ext.pipe.runtime.boundary import loaded_class
 
 _SCALARS = frozenset((type(None), bool, int, float, str))
@@ -40,7 +41,7 @@ class Arguments:
         self.objects.append(value)
 
     def _visit(self, value: Any) -> None:
-        if type(value) in _SCALARS:
+        if type(value) in _SCALARS or (isinstance(value, Tally) and not isinstance(value, torch.Tensor)):
             self._scalars.append(value)
         elif isinstance(value, tuple):
             for item in value:

@@ -23,7 +23,7 @@ from zero_ext.pipe.budget.meter import Key, bytes_by_storage, tensors_in
 from zero_ext.pipe.budget.recorder import Recorder
 from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.plan.costs import Block, StageCost
-from zero_ext.pipe.runtime.recompute import RandomState
+from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.stage import Stage
 
 
@@ -205,7 +205,7 @@ class StageProbe:
         return self._measured(number, True, function, inputs, {})
 
     def _run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._measured(number, number in self._stage.recomputed, function, args, kwargs)
+        return self._measured(number, self._stage.recomputes(number), function, args, kwargs)
 
     def _measured(self, number: int, always: bool, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outside = self._outside

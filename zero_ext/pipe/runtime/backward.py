@@ -70,6 +70,7 @@ class StageGraph:
         self._output_gradients: list[Any] = []
         self._side_edges: list[Any] = []
         self.weight_pass: WeightPass = deque()
+        self.loss: Any = False  # of the micro-batch. Before the last stage, only whether it has a gradient is known.
 
     def begin(self, received: StageIO) -> list[torch.Tensor]:
         """The received tensors, ready for the stage's forward pass."""
@@ -99,11 +100,14 @@ class StageGraph:
         marks, self._marks = self._marks, None
         self._root = root if marks is None else root + marks.sum().to(root.device)
 
-    def give(self, received: StageIO) -> None:
-        """Hand over the outputs' gradients."""
+    def give(self, received: StageIO) -> bool | None:
+        """Hand over the outputs' gradients. Says whether there are any, unless none were to be expected."""
+        self.loss = received.description
         self._output_gradients += itertools.compress(received.tensors, self._outputs_need_gradient)
-        if all(gradient is None for gradient in self._output_gradients):
-            self._root = None
+        if any(gradient is not None for gradient in self._output_gradients):
+            return True
+        self._root = None
+        return False if self._output_gradients and self.loss else None
 
     def backward(self, scale: float = 1.0) -> None:
         root, self._root, self._inlet = self._root, None, None
@@ -132,4 +136,6 @@ class StageGraph:
         """One for each tensor that was received, in the same order."""
         found = self._input_gradients.copy()
         self._input_gradients.clear()
-        return StageIO(None, [found.pop(0) if needed else None for needed in self._inputs_need_gradient], [])
+        # A loss of zero may rightly give none. Reading the loss waits for the device, so that comes last.
+        were_due = any(gradient is not None for gradient in found) or bool(found and self.loss)
+        return StageIO(were_due, [found.pop(0) if needed else None for needed in self._inputs_need_gradient], [])

@@ -13,6 +13,7 @@ from zero_ext.pipe.runtime import failure, last_resort
 from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.failure import Failure
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
+from zero_ext.pipe.runtime.randomness import StepSeeds
 
 _engine_numbers = itertools.count()
 
@@ -72,15 +73,18 @@ class Consensus:
             advice = "Every rank must make the same call, with the same arguments and batch size."
             self.raise_on_all([ZeroExtError(f"The ranks disagree on the next step: {difference}. {advice}")])
 
-    def after_passes(self, mine: Failure | None, stepped: bool = False) -> list[BaseException]:
-        """The error for :meth:`raise_on_all`, if the step has failed anywhere."""
-        (urgency,) = self._world.max(failure.urgency(mine))
-        return [failure.error_for_this_rank(urgency, mine, self._world, stepped)] if urgency else []
+    def after_passes(self, mine: Failure | None, seeds: StepSeeds) -> list[BaseException]:
+        """The error for :meth:`raise_on_all`, if the step has failed anywhere. The vote also settles the seeds."""
+        urgency, drew = self._world.max(failure.urgency(mine), seeds.were_used)
+        if drew:
+            seeds.advance()
+        return [failure.error_for_this_rank(urgency, mine, self._world)] if urgency else []
 
     def after_update(self, interrupt: DeferredInterrupt) -> list[BaseException]:
         """Likewise, for a Ctrl-C that came too late to stop the update."""
         mine = Failure.noted(KeyboardInterrupt(), self._clock) if interrupt.is_pending else None
-        return self.after_passes(mine, stepped=True)
+        (urgency,) = self._world.max(failure.urgency(mine))
+        return [failure.error_for_this_rank(urgency, mine, self._world, stepped=True)] if urgency else []
 
     def raise_on_all(self, errors: list[BaseException]) -> NoReturn:
         """Takes a list, because a name for the error in any frame would make a cycle through its traceback."""

@@ -24,6 +24,7 @@ from zero_ext.pipe.runtime.backward import StageGraph
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.failure import Failure, Place, forget_frames, note_place
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
+from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import Wiring
@@ -40,6 +41,7 @@ class Step(NamedTuple):
     losses: LossAccumulator
     gradients: Any  # a strategy from ``optim``
     interrupt: DeferredInterrupt
+    seeds: StepSeeds
     # Calls one of a stage's two forward methods as the module's forward pass.
     call_stage: Callable[[Stage, Callable[[Any], Any], Any], Any]
 
@@ -54,6 +56,7 @@ class Executor:
         self._last_stage = wiring.placement.stages - 1
         self._graphs: dict[tuple[int, int], StageGraph] = {}
         self._mail: dict[Message, Any] = {}
+        self._got_gradient: dict[int, bool] = {}  # by stage, for those that had to expect one
         self._peers_dropped = False
         self.dropped = False
         self.failure: Failure | None = None
@@ -77,6 +80,7 @@ class Executor:
                     else:
                         self._gather_or_reduce(item)
             transport.finish()
+            self._attempt(False, self._check_gradients_arrived)
         except BaseException as error:
             holdings.before_release(error)
             note_place(error, Place.of(self._clock))
@@ -85,6 +89,8 @@ class Executor:
         finally:
             _running.remove(self)
             transport.end()
+            for stage in self._wiring.stages.values():
+                stage.end_step()
 
     def fail(self, error: BaseException) -> None:
         if self.failure is None:
@@ -180,7 +186,7 @@ class Executor:
         step, stage = self._step, self._wiring.stages[routed.action.stage]
         forward = functools.partial(stage.forward, objective=step.objective)
         if routed.makes is not None:
-            outputs = step.call_stage(stage, forward, self._inputs(routed, graph))
+            outputs = self._call(forward, routed, graph)
             self._post(routed, graph.end_in_outputs(*boundary.take_apart(outputs, stage.name)))
             return
         labels, keep = step.feed.take(Part.LABELS), step.losses.keeps_logits
@@ -188,14 +194,20 @@ class Executor:
             forward = functools.partial(
                 stage.forward_with_loss, objective=step.objective, labels=labels, keep_outputs=keep
             )
-        result = step.call_stage(stage, forward, self._inputs(routed, graph))
+        result = self._call(forward, routed, graph)
         loss, metrics, outputs = result if step.losses.computes_loss else Outcome(result, outputs=result)
         self._clock.begin_loss()
         if step.training:
             loss = loss._replace(total=_scalar(loss.total)) if isinstance(loss, LossSum) else _scalar(loss)
             if (trainable := _trainable(loss)) is not None:
+                graph.loss = trainable.detach()
                 graph.end_in(step.gradients.scaled(trainable))
         step.losses.add(loss, outputs, metrics)
+
+    def _call(self, forward: Callable[[Any], Any], routed: RoutedAction, graph: StageGraph) -> Any:
+        _, index, micro_batch = routed.action
+        with self._step.seeds.of_pass(index, micro_batch):
+            return self._step.call_stage(self._wiring.stages[index], forward, self._inputs(routed, graph))
 
     def _inputs(self, routed: RoutedAction, graph: StageGraph) -> Any:
         if routed.needs is None:
@@ -205,8 +217,8 @@ class Executor:
 
     def _backward(self, routed: RoutedAction, graph: StageGraph) -> None:
         kind, index, micro_batch = routed.action
-        if routed.needs is not None:
-            graph.give(self._open(routed.needs))
+        if routed.needs is not None and (arrived := graph.give(self._open(routed.needs))) is not None:
+            self._got_gradient[index] = arrived or self._got_gradient.get(index, False)
         losses, gradients = self._step.losses, self._step.gradients
         run = graph.backward if kind is B else graph.backward_to_weights if kind is W else graph.backward_to_inputs
         gradients.backward(run, losses.scale / losses.num_micro_batches if index == self._last_stage else 1.0)
@@ -214,6 +226,18 @@ class Executor:
             self._post(routed, graph.take_input_gradients())
         if kind is not I:
             del self._graphs[index, micro_batch]
+
+    def _check_gradients_arrived(self) -> None:
+        """Over the whole step, since a single micro-batch may take a path that leaves a stage out."""
+        for index, arrived in self._got_gradient.items():
+            stage = self._wiring.stages[index]
+            if not arrived and any(parameter.requires_grad for parameter in stage.parameters()):
+                self._clock.begin(Activity.BACKWARD, index, None)
+                raise ZeroExtError(
+                    f"{stage.name} has parameters to train, and no micro-batch of this step gave it a gradient. "
+                    "A later stage detaches its input, or uses it with autograd off, as under torch.no_grad(). "
+                    "If that is meant, freeze the layers before that point with requires_grad_(False)."
+                )
 
     def _open(self, message: Message) -> wire.StageIO:
         mail, replicated = self._mail.pop(message), self._wiring.replicated

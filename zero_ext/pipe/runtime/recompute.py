@@ -1,17 +1,17 @@
 """Activation checkpointing that is exact for any arguments, under split backward passes and under ZeRO."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.activation_checkpointing import checkpointing
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.saved_tensors import SavedTensor
 
 _IN_PLACE = "Make that operation out of place, or leave the layer out of checkpointable_layers."
@@ -175,28 +175,3 @@ class _Segment:
                 raise
             raise ZeroExtError(f"The input of a checkpointed layer was changed in place later. {_IN_PLACE}") from error
         return [t.detach().requires_grad_(needed) for t, needed in zip(inputs, self._needs_gradient, strict=True)]
-
-
-class RandomState:
-    """The generators' states at this moment, those of tensor-parallel dropout included."""
-
-    def __init__(self) -> None:
-        self.device_type: str = get_accelerator().device_name()
-        self._host = torch.get_rng_state()
-        self._device = None if self.device_type == "cpu" else get_accelerator().get_rng_state()
-        self._tracked = checkpointing.get_cuda_rng_tracker().get_states()
-
-    def _restore(self) -> None:
-        torch.set_rng_state(self._host)
-        if self._device is not None:
-            get_accelerator().set_rng_state(self._device)
-        checkpointing.get_cuda_rng_tracker().set_states(self._tracked)
-
-    @contextmanager
-    def replayed(self) -> Iterator[None]:
-        now = RandomState()
-        self._restore()
-        try:
-            yield
-        finally:
-            now._restore()

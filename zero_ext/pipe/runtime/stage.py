@@ -18,9 +18,12 @@ Unit = list[torch.nn.Parameter]
 
 
 class Stage(abc.ABC):
+    model: torch.nn.Module  # whose code it runs
+
     def __init__(self, index: int, layers: range) -> None:
         self.index, self.layers, self.name = index, layers, f"Stage {index}"
         self.recomputed: frozenset[int] = frozenset()  # may change between two forward passes
+        self.checkpointed: frozenset[int] = frozenset()  # recomputed too, by the model's own settings
         self.enter_unit: Callable[[int], None] = _nothing_to_gather
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
 
@@ -38,7 +41,13 @@ class Stage(abc.ABC):
 
     def run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Every kind of stage calls its layers through this. ``number`` counts through the whole model."""
-        return recompute(function, *args, **kwargs) if number in self.recomputed else function(*args, **kwargs)
+        return recompute(function, *args, **kwargs) if self.recomputes(number) else function(*args, **kwargs)
+
+    def recomputes(self, number: int) -> bool:
+        return number in self.recomputed or number in self.checkpointed
+
+    def end_step(self) -> None:  # noqa: B027
+        """Forget what was kept for the step's passes, whether or not they all ran."""
 
     def units(self) -> list[Unit]:
         """Groups of parameters that ZeRO gathers and reduces together, in the order of their use.
@@ -59,7 +68,7 @@ class LayerStage(Stage):
     def __init__(self, module: Any, position: int, index: int) -> None:
         interleaving.show_stage(module, position)
         super().__init__(index, range(module._local_start, module._local_stop))
-        self._module, self._position = module, position
+        self.model, self._module, self._position = module, module, position
         self._functions: list[Any] = module.forward_funcs  # the list itself, which compile() changes
         self._has_loss = self.layers.stop == len(module._layer_specs)
         self._interval: int | None = None
