@@ -8,6 +8,8 @@ import numpy
 import torch
 from torch import nn
 
+from zero_ext.hf.deferred import Deferred
+
 _RANDOM_ELEMENTS = 2**20
 _STEP, _OFFSETS = 64, 61  # elements between the starts of two matrices, which keeps them aligned and different
 
@@ -16,7 +18,11 @@ def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
     """The model's own weights may be on the meta device. Its state is left alone, whatever the copy does."""
     generator = torch.Generator().manual_seed(0)
     noise = 0.03 * torch.randn(_RANDOM_ELEMENTS, generator=generator, device="cpu")
-    plain = [weight for weight in model.parameters() if type(weight) is nn.Parameter and weight.is_floating_point()]
+    plain = [
+        weight
+        for weight in model.parameters()
+        if type(weight) in (nn.Parameter, Deferred) and weight.is_floating_point()
+    ]
     largest = max((weight.numel() for weight in plain), default=0) + _STEP * _OFFSETS
     buffers = {kind: _filled(largest, kind, device, noise) for kind in {dtype or weight.dtype for weight in plain}}
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
