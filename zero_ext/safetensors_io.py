@@ -4,6 +4,7 @@ The safetensors library writes a file's tensors all at once. Here each tensor go
 """
 
 import ctypes
+import itertools
 import json
 import os
 import re
@@ -15,10 +16,13 @@ from typing import Any, BinaryIO
 import torch
 
 from zero_ext.config import parse_bytes
-from zero_ext.errors import ConfigError, ZeroExtError
+from zero_ext.errors import ConfigError, ZeroExtError, warn
+from zero_ext.staging import Staging
 
 DEFAULT_SHARD_SIZE = "5GB"
+ADAPTER = "adapter_model"
 
+_CONFIGS = {"model": ("config.json", "generation_config.json"), ADAPTER: ("adapter_config.json",)}
 _DTYPE_NAMES = {
     torch.float64: "F64",
     torch.float32: "F32",
@@ -47,27 +51,39 @@ def size_argument(name: str, value: int | str) -> int:
         raise ConfigError(f"{name}={value!r} is not valid: {error}.") from None
 
 
+def weight_files(folder: Path, stem: str) -> set[str]:
+    """Those of a model or an adapter, in either of Transformers' formats."""
+    pattern = rf"(pytorch_)?{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.(safetensors|bin)(\.index\.json)?"
+    return {path.name for path in folder.glob("*") if re.fullmatch(pattern, path.name) and path.exists()}
+
+
 class ShardedWriter:
     """Writes ``model.safetensors``, or ``model-00001-of-0000N.safetensors`` files with their index, to ``folder``.
 
     Use it in a ``with`` block. Everything goes to the hidden folder ``staging``, where the caller may put other files
-    too, such as a config. It all moves into place when the block ends without an error, so an interrupted save leaves
-    nothing that looks complete, and an earlier save in the same folder stays usable until then.
+    too, such as a config. When the block ends without an error, it all replaces an earlier save in one step.
     ``max_shard_size=None`` asks for a single file.
+
+    Transformers adds an adapter to the model that lies beside it. So a save of the other kind moves to a subfolder,
+    unless ``onto_base`` says that the folder's model is the one that the new adapter belongs to.
     """
 
     def __init__(
-        self, folder: str | os.PathLike, max_shard_size: int | str | None = DEFAULT_SHARD_SIZE, stem: str = "model"
+        self,
+        folder: str | os.PathLike,
+        max_shard_size: int | str | None = DEFAULT_SHARD_SIZE,
+        stem: str = "model",
+        onto_base: bool = False,
     ) -> None:
         self._limit = None if max_shard_size is None else size_argument("max_shard_size", max_shard_size)
-        self._folder, self._stem = Path(folder), stem
-        self.staging = self._folder / f".{stem}.incomplete"
+        self.folder, self._stem = Path(folder), stem
+        self._displaced = ADAPTER if stem != ADAPTER else None if onto_base else "model"
         self._shards: list[_Shard] = []
         self._shard_of: dict[str, int] = {}
 
     def __enter__(self) -> "ShardedWriter":
-        shutil.rmtree(self.staging, ignore_errors=True)  # what a killed save left
-        self.staging.mkdir(parents=True)
+        self._staging = Staging(self.folder)
+        self.staging = self._staging.new
         self._start_shard()
         return self
 
@@ -90,41 +106,50 @@ class ShardedWriter:
         try:
             if error is None:
                 self._shards[-1].finish()
-                self._publish(self._name_files())
+                self._name_files()
+                with self._staging.exclusive():
+                    self._publish()
         finally:
-            shutil.rmtree(self.staging, ignore_errors=True)
             self._shards[-1].abandon()
+            self._staging.close()
 
     def _start_shard(self) -> None:
         self._shards.append(_Shard(self.staging / f"{len(self._shards)}.part"))
 
-    def _name_files(self) -> str:
-        """Returns the file by which a loader recognises the save."""
+    def _name_files(self) -> None:
         count, single = len(self._shards), f"{self._stem}.safetensors"
         names = [f"{self._stem}-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
         for shard, name in zip(self._shards, names if count > 1 else [single], strict=True):
             shard.path.rename(self.staging / name)
         if count == 1:
-            return single
+            return
         index = {
             "metadata": {"total_size": sum(shard.size for shard in self._shards)},
             "weight_map": {name: names[number] for name, number in sorted(self._shard_of.items())},
         }
         (self.staging / f"{single}.index.json").write_text(json.dumps(index, indent=2) + "\n")
-        return f"{single}.index.json"
 
-    def _publish(self, entry: str) -> None:
-        """The earlier save's entry file goes first and the new one comes last, so no loader sees a mixture."""
-        for name in (f"{self._stem}.safetensors.index.json", f"{self._stem}.safetensors"):
-            (self._folder / name).unlink(missing_ok=True)
-        for path in list(self._folder.iterdir()):
-            if re.fullmatch(rf"{re.escape(self._stem)}-\d{{5}}-of-\d{{5}}\.safetensors", path.name):
-                path.unlink()
-        staged = [path for path in self.staging.rglob("*") if path.is_file()]
-        for path in sorted(staged, key=lambda path: path == self.staging / entry):
-            target = self._folder / path.relative_to(self.staging)
-            target.parent.mkdir(exist_ok=True, parents=True)
-            path.replace(target)
+    def _publish(self) -> None:
+        obsolete = {name for name in weight_files(self.folder, self._stem) if ".safetensors" in name}
+        if self._displaced and (displaced := weight_files(self.folder, self._displaced)):
+            displaced.update(name for name in _CONFIGS[self._displaced] if (self.folder / name).exists())
+            self._set_aside(displaced, f"earlier_{self._displaced}")
+            obsolete |= displaced
+        marker, ends = _CONFIGS[ADAPTER][0], (".safetensors", ".safetensors.index.json")
+        entries = [marker, "pytorch_model.bin", "pytorch_model.bin.index.json"]
+        self._staging.publish(
+            obsolete, entries + [stem + end for stem in (self._stem, "model") for end in ends], marker
+        )
+
+    def _set_aside(self, names: set[str], prefix: str) -> None:
+        subfolder = next(name for n in itertools.count(1) if not (self.folder / (name := f"{prefix}_{n}")).exists())
+        warn(f"Transformers would mix the new save in {self.folder} with the earlier one, which moves to {subfolder}.")
+        (self.staging / subfolder).mkdir()
+        for name in names:
+            try:
+                (self.staging / subfolder / name).hardlink_to((self.folder / name).resolve())
+            except OSError:
+                shutil.copyfile(self.folder / name, self.staging / subfolder / name)
 
 
 class _Shard:
@@ -162,7 +187,6 @@ class _Shard:
             if len(header) + 8 <= _HEADER_ROOM <= self.size // 100:
                 file.seek(0)
                 _write_header(file, header, _HEADER_ROOM - 8)
-                _sync(file)
                 return
             # The room is too small, or too much padding for so small a file.
             self.path = self.path.with_suffix(".exact")
@@ -170,7 +194,6 @@ class _Shard:
                 _write_header(exact, header, len(header) + -len(header) % _ALIGNMENT)
                 file.seek(_HEADER_ROOM)
                 shutil.copyfileobj(file, exact)
-                _sync(exact)
         self.path.with_suffix(".part").unlink()
 
     def abandon(self) -> None:
@@ -184,9 +207,3 @@ def _bytes_of(piece: torch.Tensor) -> Any:
 
 def _write_header(file: BinaryIO, header: bytes, length: int) -> None:
     file.write(length.to_bytes(8, "little") + header.ljust(length))
-
-
-def _sync(file: BinaryIO) -> None:
-    """A file must be on disk before the rename that publishes it, or a power cut leaves a hollow one."""
-    file.flush()
-    os.fsync(file.fileno())

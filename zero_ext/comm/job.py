@@ -50,6 +50,10 @@ class Job:
             self._groups[ranks, purpose] = known
         return known
 
+    @property
+    def joins_all(self) -> bool:
+        return any(len(tried) == self.size for tried, _ in self._tried)
+
     def roll_call(self, call: str) -> RollCall:
         if call not in self._roll_calls:
             transport = self._transport_for(frozenset(range(self.size)))
@@ -144,6 +148,11 @@ def group(ranks: Iterable[int], purpose: str) -> Group:
 
 def world(purpose: str) -> Group:
     return group(range(dist.get_world_size()), purpose)
+
+
+def all_have_met() -> bool:
+    """Whether the side channel joins all ranks already, as it does after ``initialize``."""
+    return bool(_jobs) and _job().joins_all
 
 
 def roll_call(call: str, remedy: str = "") -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.patching import overridden
 from zero_ext.zero3.params import is_sharded
 
 
@@ -58,13 +59,14 @@ def model_pieces(model: Any) -> tuple[list[Piece], bool]:
     return [piece for piece in pieces if piece.likes.keys().isdisjoint(ties)], True
 
 
-def adapter_names(model: Any, adapter: str) -> dict[str, str]:
-    """For each key of the adapter's file, the tensor's name in ``model``."""
+def adapter_names(model: Any, adapter: str) -> dict[str, str | None]:
+    """For each key of the adapter's file, the tensor's name in ``model``. A learned prompt has none."""
     import peft
 
-    state = model.state_dict(keep_vars=True)
-    names = {id(tensor): name for name, tensor in state.items()}
-    saved = peft.get_peft_model_state_dict(model, state, adapter)
+    state, prompt = model.state_dict(keep_vars=True), torch.empty(0)
+    names: dict[int, str | None] = {id(prompt): None} | {id(tensor): name for name, tensor in state.items()}
+    with overridden(model, get_prompt_embedding_to_save=lambda _: prompt):
+        saved = peft.get_peft_model_state_dict(model, state, adapter)
     if computed := [key for key, tensor in saved.items() if id(tensor) not in names]:
         raise ZeroExtError(
             f"{type(model.peft_config[adapter]).__name__} computes {computed[0]} as it saves, which cannot be "
@@ -72,6 +74,17 @@ def adapter_names(model: Any, adapter: str) -> dict[str, str]:
         )
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
     return {prefix + key: names[id(tensor)] for key, tensor in saved.items()}
+
+
+def prompt_piece(key: str, model: Any, adapter: str) -> Piece:
+    """PEFT saves what the prompt's encoder gives, and not the encoder."""
+    encoder = model.prompt_encoder[adapter]
+
+    def compute() -> list[torch.Tensor]:
+        with overridden(model, prompt_encoder={adapter: _twin(encoder, {}).eval()}):
+            return [model.get_prompt_embedding_to_save(adapter)]
+
+    return Piece({key: encoder.embedding.weight}, list(encoder.parameters()), compute)
 
 
 def _prefixes(name: str) -> Iterator[str]:
@@ -107,9 +120,10 @@ def _merged(layer: Any, keys: list[str]) -> list[torch.Tensor]:
 
 
 def _twin(module: Any, made: dict[int, Any]) -> Any:
-    """A copy with plain parameters of its own. ``deepcopy`` would follow ZeRO-3's hooks into the engine."""
+    """A copy with its own plain parameters and no hooks. ``deepcopy`` would follow ZeRO-3's hooks into the engine."""
     twin = object.__new__(type(module))
     vars(twin).update({key: copy.copy(v) if type(v) in (list, dict) else v for key, v in vars(module).items()})
+    vars(twin).update(_forward_pre_hooks={}, _forward_hooks={})
     for param in module.parameters(recurse=False):
         made.setdefault(id(param), nn.Parameter(param.detach().clone(), requires_grad=False))
     vars(twin)["_parameters"] = {name: made.get(id(param)) for name, param in module._parameters.items()}

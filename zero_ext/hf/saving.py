@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ import torch
 import torch.distributed as dist
 from transformers.dynamic_module_utils import custom_object_save
 
+from zero_ext.errors import ZeroExtError
 from zero_ext.hf import pieces
 from zero_ext.hf.weights import Batch, WeightStream
-from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE, ShardedWriter, size_argument
+from zero_ext.safetensors_io import ADAPTER, DEFAULT_SHARD_SIZE, ShardedWriter, size_argument, weight_files
 
+Describe = Callable[[Path, torch.dtype], None]
 _MOST_AT_ONCE = 256 * 2**20
 
 
@@ -26,7 +29,7 @@ def save_pretrained(
     *,
     is_main_process: bool | None = None,
 ) -> None:
-    """Write safetensors and the config, or a PEFT model's adapters. Every rank must call it.
+    """Write safetensors and the config, or a PEFT model's adapters. Call it on every rank.
 
     Args:
         engine: a pipeline or an engine of any ZeRO stage.
@@ -34,46 +37,61 @@ def save_pretrained(
         merge_adapters: write the base model with the active adapters added to it. The live model does not change.
         is_main_process: whether this rank writes. By default rank 0 alone does, so no shared disk is needed.
     """
-    limit, stream = size_argument("max_shard_size", max_shard_size), WeightStream(engine)
+    limit, stream = size_argument("max_shard_size", max_shard_size), WeightStream(engine, "zero_ext.hf.save_pretrained")
     if is_main_process is None:
         is_main_process = not dist.is_initialized() or dist.get_rank() == 0
-    save(stream, folder, is_main_process, limit, merge_adapters)
+    save(stream, Path(folder), is_main_process, limit, merge_adapters)
 
 
 def save(
-    stream: WeightStream, folder: str | os.PathLike, writes: bool, limit: int, merge_adapters: bool = False
+    stream: WeightStream,
+    folder: Path,
+    writes: bool,
+    limit: int,
+    merge_adapters: bool = False,
+    add_files: Callable[[Path], None] = lambda folder: None,
 ) -> None:
+    """What ``add_files`` writes, such as a tokenizer, comes into place together with the weights."""
     # A merge holds the weight, its copy and the adapter's product.
     budget = min(limit // 4, _MOST_AT_ONCE)
     model = stream.model
-    if pieces.has_adapters(model) and not merge_adapters:
-        for name in model.peft_config:
-            target = Path(folder) if name == "default" else Path(folder, name)
-            writer = ShardedWriter(target, None, "adapter_model") if writes else None
-            _write(stream, stream.adapter_batches(name, budget), writer, _adapter_config(model, name))
-    else:
-        parts, tied = pieces.model_pieces(model)
-        writer = ShardedWriter(folder, limit) if writes else None
-        _write(stream, stream.model_batches(parts, budget), writer, _model_config(pieces.base_of(model), tied))
 
-
-Describe = Callable[[Path, torch.dtype], None]
-
-
-def _write(stream: WeightStream, batches: Iterator[Batch], writer: ShardedWriter | None, describe: Describe) -> None:
-    bytes_of: dict[torch.dtype, int] = {}
-    with ExitStack() as stack:
-        with stream.together():
-            if writer:
-                stack.enter_context(writer)
-        for batch in batches:
+    def write(batches: Iterator[Batch], open_writer: Callable[[], ShardedWriter], describe: Describe) -> None:
+        bytes_of: dict[torch.dtype, int] = {}
+        with ExitStack() as stack:
             with stream.together():
-                while writer and batch:
-                    _add(writer, *batch.pop(0), bytes_of)
-        with stream.together():
-            if writer:
-                describe(writer.staging, max(bytes_of, key=bytes_of.__getitem__, default=torch.float32))
-                stack.close()
+                writer = stack.enter_context(open_writer()) if writes else None
+            for batch in batches:
+                with stream.together():
+                    while writer and batch:
+                        _add(writer, *batch.pop(0), bytes_of)
+            with stream.together():
+                if writer:
+                    describe(writer.staging, max(bytes_of, key=bytes_of.__getitem__, default=torch.float32))
+                    if writer.folder == folder:
+                        add_files(writer.staging)
+                    stack.close()
+
+    if merge_adapters or not pieces.has_adapters(model):
+        parts, tied = pieces.model_pieces(model)
+        describe = _model_config(pieces.base_of(model), tied)
+        return write(stream.model_batches(parts, budget), partial(ShardedWriter, folder, limit), describe)
+    for name in model.peft_config:
+        open_writer = partial(_adapter_writer, folder if name == "default" else folder / name, model, name)
+        write(stream.adapter_batches(name, budget), open_writer, _adapter_config(model, name))
+    with stream.together():
+        if writes and "default" not in model.peft_config:
+            add_files(folder)
+
+
+def _adapter_writer(folder: Path, model: Any, name: str) -> ShardedWriter:
+    bases = {model.peft_config[name].base_model_name_or_path, pieces.base_of(model).name_or_path} - {None, ""}
+    if not bases and weight_files(folder, "model"):
+        raise ZeroExtError(
+            f"{folder} holds a model, to which Transformers would add this adapter, and the adapter names no base "
+            "model. Save it to another folder."
+        )
+    return ShardedWriter(folder, None, ADAPTER, folder.resolve() in {Path(base).resolve() for base in bases})
 
 
 def _add(writer: ShardedWriter, name: str, tensor: torch.Tensor, bytes_of: dict[torch.dtype, int]) -> None:

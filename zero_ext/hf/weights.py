@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import deepspeed
@@ -10,13 +10,16 @@ import torch
 import torch.distributed as dist
 import transformers
 
-from zero_ext import comm
+from zero_ext import comm, hf
+from zero_ext.comm.job import all_have_met
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatheredParameters
 from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
+from zero_ext.hf.split import own_saving
+from zero_ext.hf.split.module import SplitModel
 from zero_ext.safetensors_io import size_argument
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import is_sharded
@@ -33,7 +36,7 @@ def iter_weights(
     About ``max_bytes`` of them, or one tensor, are made whole at a time. A tensor may be the model's own, so do not
     write to it, and copy it if it must outlast the next training step.
     """
-    budget, stream = size_argument("max_bytes", max_bytes), WeightStream(engine)
+    budget, stream = size_argument("max_bytes", max_bytes), WeightStream(engine, "iter_weights")
     if pieces.has_adapters(stream.model) and not merge_adapters:
         active = stream.model.active_adapters
         active = active() if callable(active) else active
@@ -59,20 +62,26 @@ def unsupported(engine: Any) -> str | None:
 class WeightStream:
     """``engine`` may also be a bare model, whole or sharded by ``zero.Init``.
 
-    With ``alone_if_whole``, a rank that holds all of the weights waits for no other.
+    ``call`` is the one that all ranks are in. A rank that holds all of the weights goes on alone if the others skip
+    it, and with ``alone_if_whole`` does not wait to find that out.
     """
 
-    def __init__(self, engine: Any, alone_if_whole: bool = False) -> None:
+    def __init__(self, engine: Any, call: str, alone_if_whole: bool = False) -> None:
         if problem := unsupported(engine):
             raise ZeroExtError(f"zero_ext.hf cannot stream these weights, because {problem}.")
-        self.model = _model_of(engine)
-        self._module = engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
-        self._is_split = self._module is not self.model and hasattr(self._module, "build_stages")
-        if not self._is_split and any(param.is_meta for param in self.model.parameters()):
+        self.model, module = _model_of(engine), _module_of(engine)
+        if pieces.has_adapters(self.model):
+            hf.require("saving adapters", "peft")
+        self._split = module if isinstance(module, SplitModel) else None
+        if self._split is None and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
-        self.is_whole = not self._is_split and not any(map(is_sharded, self.model.parameters()))
-        is_alone = not dist.is_initialized() or (alone_if_whole and self.is_whole)
-        self._world = None if is_alone else comm.world(_PURPOSE)
+        self.is_whole = self._split is None and not any(map(is_sharded, self.model.parameters()))
+        self._world = None
+        if dist.is_initialized() and not (self.is_whole and (alone_if_whole or not all_have_met())):
+            with suppress(comm.CommError) if self.is_whole else nullcontext():
+                comm.roll_call(call, "No single rank holds all the weights of a pipeline, or under ZeRO-3.")
+                self._world = comm.world(_PURPOSE)
+        self.together = comm.Failures(self._world, call).together
 
     def model_batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         likes = {name: pieces.as_meta(like) for piece in parts for name, like in piece.likes.items()}
@@ -84,25 +93,16 @@ class WeightStream:
     def adapter_batches(self, adapter: str, budget: int) -> Iterator[Batch]:
         # PEFT may ask the hub whether the embeddings belong in the file. One rank asks, so that all agree.
         text = b""
-        with self.together():
+        with self.together(), own_saving.listing():
             if self._world is None or self._world.rank == 0:
                 text = json.dumps(pieces.adapter_names(self.model, adapter)).encode()
         names = json.loads(self._world.broadcast(text, 0) if self._world else text)
         state = self.model.state_dict(keep_vars=True)
-        yield from self._batches([Piece.of(key, state[name]) for key, name in names.items()], budget)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """If the block raises on one rank, all raise."""
-        try:
-            yield
-        except BaseException as error:
-            if self._world is not None:
-                self._world.announce(f"{type(error).__name__}: {error}".encode(errors="replace"))
-            raise
-        for message, ranks in self._world.distinct(b"").items() if self._world else ():
-            if message:
-                raise ZeroExtError(f"rank {ranks[0]} failed in {_PURPOSE}: {message.decode()}")
+        parts = [
+            Piece.of(key, state[name]) if name else pieces.prompt_piece(key, self.model, adapter)
+            for key, name in names.items()
+        ]
+        yield from self._batches(parts, budget)
 
     def _batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         """Each list is emptied when the next is asked for, so that two are never held at once."""
@@ -113,17 +113,17 @@ class WeightStream:
             with self.together(), GatheredParameters([parts[index].inputs for index in mine]), torch.no_grad():
                 values = {index: parts[index].compute() for index in mine}
             if owners is not None:
-                values = PipelineRanks(self._module, _PURPOSE).share(values)
+                values = PipelineRanks(self._split, _PURPOSE).share(values)
             batch = [pair for index in run for pair in zip(parts[index].likes, values.pop(index), strict=True)]
             yield batch
             batch.clear()
 
     def _owners(self, parts: list[Piece]) -> list[int] | None:
         """For each piece, the first rank of this pipeline that holds it."""
-        if not self._is_split:
+        if self._split is None:
             return None
-        held = {id(tensor) for tensor in self._module.state_dict(keep_vars=True).values()}
-        side = PipelineRanks(self._module, _PURPOSE).side
+        held = {id(tensor) for tensor in self._split.state_dict(keep_vars=True).values()}
+        side = PipelineRanks(self._split, _PURPOSE).side
         answers = side.all_gather(bytes(all(id(tensor) in held for tensor in piece.inputs) for piece in parts))
         owners = []
         for index, piece in enumerate(parts):
@@ -134,7 +134,11 @@ class WeightStream:
         return owners
 
 
+def _module_of(engine: Any) -> torch.nn.Module:
+    return engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
+
+
 def _model_of(engine: Any) -> Any:
-    module = engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
-    module = module.model if hasattr(module, "build_stages") else module
-    return getattr(module, "_orig_mod", module)
+    module = _module_of(engine)
+    model = module.model if isinstance(module, SplitModel) else module
+    return getattr(model, "_orig_mod", model)

@@ -20,6 +20,10 @@ UNFORESEEN = (
     "This batch takes a path through the model that the trial at initialize, on plain text, did not. "
     "Train on such batches without pipeline.stages."
 )
+SAVE_INSTEAD = (
+    "On every rank, call trainer.save_model() or zero_ext.hf.save_pretrained(engine, folder), which can also merge "
+    "adapters. zero_ext.hf.iter_weights(engine) yields the tensors."
+)
 _running_on: ContextVar[torch.device | None] = ContextVar("running_on", default=None)
 
 
@@ -72,6 +76,9 @@ class _Absent:
             if name not in METADATA and name not in ("requires_grad", "copy_"):
                 _refuse_use(pytree.tree_leaves((args, kwargs)), name, device is not None)
             return function(*args, **(kwargs or {}))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise SplitError(f"A weight of another stage cannot be saved on this rank. {SAVE_INSTEAD}")
 
 
 def _refuse_use(arguments: list[Any], operation: str, in_pass: bool) -> None:

@@ -1,5 +1,6 @@
 """``Trainer.save_model`` under DeepSpeed."""
 
+from pathlib import Path
 from typing import Any
 
 from zero_ext import patching
@@ -17,16 +18,16 @@ def save_model(trainer: Any, folder: str) -> None:
     if trainer.deepspeed is None and loading.is_deferred(trainer.model):
         raise ConfigError("save_model has nothing to save: the model's weights are read when training starts.")
 
-    def save_model_card(folder: str, **_: Any) -> None:
-        if trainer.args.should_save and hasattr(trainer.model, "create_or_update_model_card"):
+    def add_files(staging: Path) -> None:
+        """The parent writes the tokenizer and the arguments. PEFT's model card builds on the one in ``folder``."""
+        with patching.overridden(trainer.model, save_pretrained=lambda *_, **__: None):
+            trainer._save(str(staging), state_dict={})
+        if hasattr(trainer.model, "create_or_update_model_card"):
             trainer.model.create_or_update_model_card(folder)
 
-    # The parent writes the tokenizer and the arguments. The weights come last, as they mark the folder complete.
-    with patching.overridden(trainer.model, save_pretrained=save_model_card):
-        trainer._save(folder, state_dict={})
-    stream = weights.WeightStream(_source(trainer), alone_if_whole=True)  # below ZeRO-3, rank 0 may save alone
-    if trainer.args.should_save or not stream.is_whole:
-        saving.save(stream, folder, trainer.args.should_save, parse_bytes(DEFAULT_SHARD_SIZE))
+    stream = weights.WeightStream(_source(trainer), "Trainer.save_model", alone_if_whole=True)
+    if (writes := trainer.args.should_save) or not stream.is_whole:
+        saving.save(stream, Path(folder), writes, parse_bytes(DEFAULT_SHARD_SIZE), add_files=add_files)
 
 
 def _source(trainer: Any) -> Any:
