@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 
+import pytest
 import torch
 
 from benchmarks import gather as benchmark
@@ -23,6 +24,7 @@ from tests.gather.support import (
 from tests.harness import ROOT, allocations, on_ranks
 
 
+@pytest.mark.any_device
 @on_ranks(2)
 def test_the_snippets_run_in_order():
     snippets = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "gathering.md").read_text(), re.DOTALL)
@@ -51,6 +53,7 @@ def test_the_moving_average_matches_a_plain_one():
     assert allocations(lambda: ema_update.update_average(average, model, 0.5, 60_000)).peak <= 2 * 1.25 * 60_000
 
 
+@pytest.mark.any_device
 @on_ranks(2)
 def test_the_moving_average_example_learns():
     with contextlib.redirect_stdout(io.StringIO()) as output:

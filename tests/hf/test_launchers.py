@@ -59,6 +59,7 @@ def test_torchrun_on_two_nodes_with_no_shared_disk_and_accelerate_with_the_varia
     assert second == [pytest.approx(result, rel=1e-4) for result in first]
 
 
+@pytest.mark.any_device
 @on_ranks(2)
 def test_the_chat_example_resumes_and_exports(tmp_path):
     words = tokenizer()

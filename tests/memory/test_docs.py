@@ -1,6 +1,7 @@
 import json
 import re
 
+import pytest
 import torch
 
 from tests.harness import ROOT, on_ranks
@@ -20,6 +21,7 @@ def test_the_section_shown_is_the_default():
     assert parse_section(json.loads(f"{{{section}}}")["zero_ext"]) == Settings()
 
 
+@pytest.mark.any_device
 @on_ranks(2)
 def test_the_snippets_run_and_every_statistic_is_documented():
     engine = build({"watch": True}, 3)

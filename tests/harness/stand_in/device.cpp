@@ -48,11 +48,14 @@ C10_REGISTER_GUARD_IMPL(PrivateUse1, Guard);
 // Memory
 
 static std::mutex counting;
-static int64_t live[DEVICES], peak[DEVICES];
+static int64_t live[DEVICES], peak[DEVICES], reserved[DEVICES];
 
 static void count(Device device, int64_t bytes) {
   std::lock_guard lock(counting);
-  peak[device.index()] = std::max(peak[device.index()], live[device.index()] += bytes);
+  auto index = device.index();
+  live[index] += bytes;
+  peak[index] = std::max(peak[index], live[index]);
+  reserved[index] = std::max(reserved[index], live[index]);
 }
 
 // Keeps a storage alive for an alias of it, and counts `bytes` on the alias's device meanwhile.
@@ -248,5 +251,7 @@ TORCH_LIBRARY(stand_in, m) {
   m.def("use", [](at::Generator given) { generator = given; });
   m.def("live", [](int64_t index) { std::lock_guard lock(counting); return live[index]; });
   m.def("peak", [](int64_t index) { std::lock_guard lock(counting); return peak[index]; });
+  m.def("reserved", [](int64_t index) { std::lock_guard lock(counting); return reserved[index]; });
+  m.def("empty_cache", [](int64_t index) { std::lock_guard lock(counting); reserved[index] = live[index]; });
   m.def("reset_peak", [](int64_t index) { std::lock_guard lock(counting); peak[index] = live[index]; });
 }

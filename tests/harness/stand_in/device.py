@@ -68,27 +68,35 @@ def _peak(device=None):
     return ops.peak(_index(device))
 
 
+def _reserved(device=None):
+    """As with a cache that never fragments: the most that was live since it was last emptied."""
+    return ops.reserved(_index(device))
+
+
 def _reset_peak(device=None):
     ops.reset_peak(_index(device))
 
 
 def _statistics(device=None):
-    """With CUDA's keys. Nothing is cached, and a kernel's own workspace is not counted."""
+    """With CUDA's keys. A kernel's own workspace is not counted."""
     figures = {"current": _live(device), "peak": _peak(device)}
-    kinds = ("allocated", "active", "requested", "reserved")
-    return {f"{kind}_bytes.all.{when}": figure for kind in kinds for when, figure in figures.items()}
+    kinds = ("allocated", "active", "requested")
+    used = {f"{kind}_bytes.all.{when}": figure for kind in kinds for when, figure in figures.items()}
+    return used | {f"reserved_bytes.all.{when}": _reserved(device) for when in figures}
 
 
 # Both torch's module for a device and DeepSpeed's accelerator have these.
 SHARED = {
-    **dict.fromkeys(("memory_allocated", "memory_reserved", "memory_cached"), _live),
-    **dict.fromkeys(("max_memory_allocated", "max_memory_reserved", "max_memory_cached"), _peak),
+    **dict.fromkeys(("memory_reserved", "memory_cached", "max_memory_reserved", "max_memory_cached"), _reserved),
     **dict.fromkeys(("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"), _reset_peak),
     **dict.fromkeys(("manual_seed", "manual_seed_all"), generator.manual_seed),
-    **dict.fromkeys(("synchronize", "empty_cache"), _nothing),
     **dict.fromkeys(("is_available", "is_bf16_supported", "is_fp16_supported"), lambda: True),
     **dict.fromkeys(("current_stream", "default_stream"), lambda device=None: Stream()),
+    "memory_allocated": _live,
+    "max_memory_allocated": _peak,
     "memory_stats": _statistics,
+    "empty_cache": lambda: ops.empty_cache(_index()),
+    "synchronize": _nothing,
     "current_device": _index,
     "set_device": lambda device: ops.select(_index(device)),
     "get_rng_state": lambda device=None: generator.get_state(),
@@ -117,7 +125,7 @@ def _give_to_torch():
         _is_in_bad_fork=lambda: False,
         device_count=lambda: 8,
         device=_selected,
-        mem_get_info=lambda device=None: (CAPACITY - _live(device), CAPACITY),
+        mem_get_info=lambda device=None: (CAPACITY - _reserved(device), CAPACITY),
         get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
     )
     torch.utils.rename_privateuse1_backend("fake")

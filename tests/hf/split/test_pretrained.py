@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.harness import ROOT, run_ranks
+from tests.hf.pretrained import build, stored, tokenizer
 
 
 def run_example(name, schedule):
@@ -25,7 +26,20 @@ def run_example(name, schedule):
 )
 def test_the_example_matches_the_unsplit_models_losses(name, schedule, capsys):
     run_ranks(2, run_example, name, schedule, timeout=400)
+    assert_same_losses(capsys, falls_to=0.95)
+
+
+def run_on_a_tiny_model(folder):
+    run_example(str(stored(stored(folder, tokenizer()), build())), "interleaved")
+
+
+def test_the_example_on_the_stand_in_accelerator(tmp_path, capsys):
+    run_ranks(2, run_on_a_tiny_model, tmp_path, stand_in=True)
+    assert_same_losses(capsys, falls_to=0.99)
+
+
+def assert_same_losses(capsys, falls_to):
     lines = dict(line.split(" losses: ") for line in capsys.readouterr().out.splitlines() if " losses: " in line)
     pipeline, unsplit = json.loads(lines["pipeline"]), json.loads(lines["unsplit"])
-    assert len(pipeline) == 2 and pipeline[1] < 0.95 * pipeline[0]
+    assert len(pipeline) == 2 and pipeline[1] < falls_to * pipeline[0]
     assert pipeline == pytest.approx(unsplit, rel=1e-4)
