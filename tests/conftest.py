@@ -30,6 +30,8 @@ def accelerator(request):
 
 
 def pytest_generate_tests(metafunc):
+    if metafunc.module.__name__.startswith("tests.benchmarks"):  # they can measure only a GPU or the host
+        return
     if metafunc.definition.get_closest_marker("any_device") and metafunc.config.option.markexpr in ("", "stand_in"):
         kinds = ["cpu", pytest.param("stand_in", marks=pytest.mark.stand_in)]
         metafunc.parametrize("accelerator", kinds, indirect=True)
