@@ -113,7 +113,7 @@ def _resume(folder: str, source: Layout, target: Layout, width: int, losses: dic
 def _export(folder: str, source: Layout) -> Row:
     figures = None
     if dist.get_rank() == 0:
-        rise, result = resident_peak(lambda: export(folder, os.path.join(folder, "exported")))
+        rise, result = resident_peak(lambda: export(folder, os.path.join(folder, "exported"), overwrite=True))
         figures = rise, result.size
     return _row(source, "exported", *everyones(figures)[0])
 

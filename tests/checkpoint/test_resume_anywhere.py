@@ -37,7 +37,7 @@ ROUTES = {
 
 
 def exported(tag=None):
-    export("saved", folder := f"export{dist.get_rank()}", tag)
+    export("saved", folder := f"export{dist.get_rank()}", tag, overwrite=True)
     return load_file(f"{folder}/model.safetensors")
 
 

@@ -73,7 +73,7 @@ def test_between_zero_and_pipelines(adapters):
         (sum(unsplit(**batch).loss for batch in batches(number)) / MICRO_BATCHES).backward()
         optimizer.step()
         optimizer.zero_grad()
-        export("saved", folder := f"export{dist.get_rank()}")
+        export("saved", folder := f"export{dist.get_rank()}", overwrite=True)
         saved, expected = load_file(f"{folder}/model.safetensors"), dict(unsplit.state_dict())
         if adapters:
             expected = {name: value for name, value in expected.items() if "lora" in name}

@@ -1,12 +1,15 @@
 """Writes a checkpoint's model as safetensors, one tensor at a time, with no ranks and no engine."""
 
-import os
 import pickle
+import re
+from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from zero_ext.checkpoint import pretrained
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files, latest_tag, naming_file
 from zero_ext.checkpoint.saved.tensors import SavedTensor
@@ -27,40 +30,75 @@ def export(
     tag: str | None = None,
     dtype: torch.dtype | None = None,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
+    overwrite: bool = False,
 ) -> Exported:
     """Master weights are preferred to the rounded ones. ``dtype`` applies to floating-point tensors."""
-    files = Files(_folder(checkpoint, tag), pickle_module=_TENSORS_ONLY)
+    folder = _tag_folder(Path(checkpoint, tag or ""))
+    files, home, target = Files(str(folder), pickle_module=_TENSORS_ONLY), folder.resolve().parent, Path(out)
+    with naming_file("export", folder):
+        sources = _sources(files)
+        model = {name: source for name, source in sources.items() if source is not None}
+        if adapters := pretrained.adapters_in(home):
+            parts = {place: pretrained.adapter_tensors(model, name, home / place) for name, place in adapters.items()}
+        else:
+            parts = {Path(): model}
+        for place in parts:
+            if not overwrite and (weights := pretrained.weights_in(target / place)):
+                raise CheckpointError(
+                    f"{target / place} already holds a model, in {weights[0]}. Name another folder, or pass "
+                    "--overwrite to replace it."
+                )
+        if not adapters and (configured := [each for each in (home, target) if (each / pretrained.CONFIG).exists()]):
+            pretrained.require_whole(model, configured[0])
+    layout = (None, pretrained.ADAPTER) if adapters else (max_shard_size,)
+    size = 0
+    for place, tensors in parts.items():
+        with naming_file("write", out), ShardedWriter(target / place, *layout) as writer:
+            sizes = _write(tensors, files, dtype, writer)
+            pretrained.describe(home / place, writer.staging, sizes.most_common(1)[0][0])
+        size += sizes.total()
+    return Exported(files.folder, sum(map(len, parts.values())), size, [name for name in sources if name not in model])
+
+
+def _tag_folder(folder: Path) -> Path:
+    """In a Trainer's ``output_dir``, it is that of the last checkpoint whose save finished."""
+    if tag := latest_tag(folder):
+        return folder / tag
+    finished = (path.parent.name for path in folder.glob("checkpoint-*/latest"))
+    steps = [int(match[1]) for name in finished if (match := re.fullmatch(r"checkpoint-(\d+)", name))]
+    return _tag_folder(folder / f"checkpoint-{max(steps)}") if steps else folder
+
+
+def _sources(files: Files) -> dict[str, SavedTensor | None]:
     if not files.matching(r".*mp_rank_\d+_model_states\.pt"):
         raise CheckpointError(f"{files.folder} holds no DeepSpeed checkpoint. Name the folder of one, or pass its tag.")
-    with naming_file("export", files.folder):
-        saved = SavedCheckpoint(files)
-        if saved.slices > 1:
-            raise CheckpointError(
-                f"{files.folder} has {saved.slices} tensor-parallel slices, and does not say how to join them. "
-                "Convert it with the tools of the library that sliced the model."
-            )
-        model = SavedModel(saved)
-        if any(stage.header.get("ds_autoep_layers") for stage in model.stages):
-            raise CheckpointError(f"{files.folder} has AutoEP experts. Convert it with DeepSpeed's ds_to_universal.py.")
-        sources = {name: _source(model, name) for name in model.names()}
-        if not any(sources.values()):
-            raise CheckpointError(f"{files.folder} holds no weights.")
-    size = 0
-    with naming_file("write", out), ShardedWriter(out, max_shard_size) as writer:
-        for name, source in sources.items():
-            if source is not None:
-                is_float = all(piece.is_floating_point() for piece in source.all_pieces())
-                tensor = source.read(files, dtype if is_float else None)
-                writer.add(name, tensor)
-                size += tensor.nbytes
-                del tensor
-    left_out = [name for name, source in sources.items() if source is None]
-    return Exported(files.folder, len(sources) - len(left_out), size, left_out)
+    saved = SavedCheckpoint(files)
+    if saved.slices > 1:
+        raise CheckpointError(
+            f"{files.folder} has {saved.slices} tensor-parallel slices, and does not say how to join them. "
+            "Convert it with the tools of the library that sliced the model."
+        )
+    model = SavedModel(saved)
+    if any(stage.header.get("ds_autoep_layers") for stage in model.stages):
+        raise CheckpointError(f"{files.folder} has AutoEP experts. Convert it with DeepSpeed's ds_to_universal.py.")
+    sources = {name: _source(model, name) for name in model.names()}
+    if not any(sources.values()):
+        raise CheckpointError(f"{files.folder} holds no weights.")
+    return sources
 
 
-def _folder(checkpoint: str, tag: str | None) -> str:
-    tag = tag or latest_tag(checkpoint)
-    return os.path.join(checkpoint, tag) if tag else checkpoint
+def _write(
+    tensors: dict[str, SavedTensor], files: Files, dtype: torch.dtype | None, writer: ShardedWriter
+) -> Counter[torch.dtype]:
+    """Returns the bytes that were written of each type."""
+    sizes: Counter[torch.dtype] = Counter()
+    for name, source in tensors.items():
+        is_float = all(piece.is_floating_point() for piece in source.all_pieces())
+        tensor = source.read(files, dtype if is_float else None)
+        writer.add(name, tensor)
+        sizes[tensor.dtype] += tensor.nbytes
+        del tensor
+    return sizes
 
 
 def _source(model: SavedModel, name: str) -> SavedTensor | None:
