@@ -58,8 +58,7 @@ NAMES: dict[str, dict[str, str]] = {
         "_z3_optimizer get_param_id grad_position",
     },
     "checkpointing": {
-        _ENGINE: "_commit_decoupled_checkpoint _load_checkpoint _load_zero_checkpoint _save_checkpoint "
-        "_save_moe_checkpoint _save_zero_checkpoint",
+        _ENGINE: "_commit_decoupled_checkpoint _save_checkpoint _save_moe_checkpoint _save_zero_checkpoint",
         _ZERO_2: "_hp_optimizer_states_linked _lazy_init_hp_params_optimizer_state",
         "deepspeed.utils.groups": "_get_expert_data_parallel_rank _get_expert_parallel_rank",
         "torch.nn:Module": "_load_from_state_dict _load_state_dict_pre_hooks _metadata",
@@ -68,7 +67,7 @@ NAMES: dict[str, dict[str, str]] = {
     "pipeline engine": {
         _ENGINE: "_backward_epilogue _backward_prologue _copy_recovery_script _curr_ckpt_path _get_buffer_names "
         "_forward_epilogue _forward_prologue _get_ckpt_name _global_grad_norm _running_engine_backward "
-        "clip_fp32_gradients",
+        "_configure_checkpointing clip_fp32_gradients",
         _PIPELINE_ENGINE: "_INSTRUCTION_MAP _aggregate_total_loss _exec_backward_pass _exec_forward_pass "
         "_exec_load_micro_batch _exec_optimizer_step _exec_recv_activations _exec_recv_grads _exec_reduce_grads "
         "_exec_reduce_tied_grads _exec_schedule _exec_send_activations _exec_send_grads _force_grad_boundary "
@@ -110,6 +109,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C": "_host_emptyCache",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
+        "transformers:Trainer": "_load_optimizer_and_scheduler",
         "transformers:PreTrainedConfig": "_attn_implementation",
     },
 }

@@ -21,7 +21,9 @@ class Engine(Protocol):
     _config: Any  # DeepSpeed's reading of it
     monitor: Any
     timers: Any
-    checkpoint_engine: Any
+    mpu: Any
+    training_dataloader: Any
+    param_names: dict[torch.nn.Parameter, str]
 
     global_rank: int
     local_rank: int
@@ -55,6 +57,18 @@ class Engine(Protocol):
     flops_profiler_enabled: Switch
     random_ltd_enabled: Switch
 
+    checkpoint_engine: Any
+    seq_data_parallel_group: Any
+    seq_dp_world_size: int
+    loaded_checkpoint_dp_world_size: int | None
+    loaded_checkpoint_mp_world_size: int | None
+    load_universal_checkpoint: Switch
+    use_node_local_storage: Switch
+    curriculum_learning_enabled: Switch
+    zero_nvme_offload_optimizer: Switch
+    zero_gather_16bit_weights_on_model_save: Switch
+    _get_buffer_names: Callable[[], list[str]]
+
     get_global_grad_norm: Callable[[], Any]
     zero_grad: Callable[[], None]
     allreduce_gradients: Callable[[], None]
@@ -82,6 +96,7 @@ class StockPipelineEngine(Engine, Protocol):
     agg_additional_losses: dict[str, torch.Tensor] | None
     summary_events: list[tuple[str, float, int]]
 
+    _curr_ckpt_path: Any
     _force_grad_boundary: bool
     _INSTRUCTION_MAP: dict[type, Callable[..., None]]
     _exec_optimizer_step: Callable[[], None]

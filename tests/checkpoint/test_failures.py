@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-import multiprocessing
+import multiprocessing.util
 import os
 import resource
 import signal
@@ -15,7 +15,7 @@ from torch import nn
 
 from tests.checkpoint.runs import Run, model, nadam
 from tests.harness import on_ranks
-from zero_ext import CheckpointError
+from zero_ext import CheckpointError, comm
 
 LAYOUTS = [{"stages": 2}, {"stages": 1, "zero": 3}, {"zero": 1}, {"zero": 3}]
 
@@ -203,3 +203,47 @@ def test_the_decoupled_writer(layout):
     with pytest.raises(CheckpointError, match="On rank 1: cannot finish writing saved/global_step3/"):
         run.engine.destroy()
     assert Path("saved/latest").read_text() == "global_step1"
+
+
+@on_ranks(2)
+def test_the_decoupled_writer_finishes_at_exit():
+    """Also when the script has destroyed its process groups, and with an engine that never saved."""
+    os.environ.update(CROSS_RANK="0", CROSS_SIZE="1")
+    multiprocessing.set_start_method("fork", force=True)
+    writer = {"type": "python", "decoupled": True, "data_parallel": "replica"}
+    options = {"seed": 0, "zero": 1, "checkpoint": {"writer": writer}}
+    runs = {"plain": Run(**options), "idle": Run(**options), "pipeline": Run(2, **options)}
+    for folder in ("plain", "pipeline"):
+        runs[folder].engine.save_checkpoint(folder)
+    assert len(multiprocessing.active_children()) >= 2 and not list(Path().glob("*/latest"))
+    dist.barrier()
+    dist.destroy_process_group()
+    multiprocessing.util._exit_function()  # what ends a process, and waits for its children
+    assert not multiprocessing.active_children() and not list(Path().rglob("*.incomplete"))
+    for folder in ("plain", "pipeline"):
+        assert Path(folder, "latest").read_text() == "global_step0"
+        assert len(list(Path(folder).glob("*/*optim_states.pt"))) == 2
+
+
+@on_ranks(2)
+def test_calls_on_one_rank_alone():
+    """A rank that holds the whole model loads it. What needs the other ranks raises, and the job goes on."""
+    (saver := Run(seed=0)).step()
+    saver.engine.save_checkpoint("saved")
+    whole, sharded, pipeline = Run(zero=1), Run(zero=3), Run(2)
+    comm.set_slow_rank_warning(0.8)  # so that the ranks find each other's places sooner
+    comm.attendance._PATIENCE_SECONDS = 0.4
+    for rank in range(2):
+        if dist.get_rank() == rank:
+            with pytest.warns(match="loads a checkpoint alone"):
+                whole.engine.load_checkpoint("saved")
+        dist.barrier()
+    for call in (sharded.engine.load_checkpoint, pipeline.engine.load_checkpoint, pipeline.engine.save_16bit_model):
+        if dist.get_rank() == 0:
+            with pytest.raises(comm.CommError, match=f"Every rank must call engine.{call.__name__}"):
+                call("saved")
+        dist.barrier()
+    pipeline.engine.load_checkpoint("saved")
+    expected = [saver.step(), saver.step()]
+    assert [pipeline.step(), pipeline.step()] == pytest.approx(expected, rel=1e-5)
+    assert [whole.step(), whole.step()] == pytest.approx(expected, rel=1e-5)

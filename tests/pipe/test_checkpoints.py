@@ -130,6 +130,33 @@ def test_what_stock_saved_resumes_elsewhere_if_it_has_names():
     assert loss_now(second) == pytest.approx(loss_now(first), rel=1e-6)
 
 
+@on_ranks(2)
+def test_unnamed_state_goes_to_no_other_layer():
+    """Layers of one size give a straight and a V-shaped placement the same files. Master weights tell them apart."""
+
+    def losses_of(engine):
+        pairs = torch.randn(4, 2, 2, WIDTH, generator=torch.Generator().manual_seed(0)).to(engine.get_data_types()[0])
+        return [engine.train_batch(map(tuple, pairs)).item() for _ in range(3)]
+
+    def alike(schedule, stock=False, **config):
+        torch.manual_seed(stock)
+        layers = [nn.Linear(WIDTH, WIDTH) for _ in range(4)]
+        module = module_for(schedule, layers, 2, loss_fn=F.mse_loss)
+        config |= {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 4, "gradient_clipping": 0.0}
+        return initialize(stock, model=module, optimizer=adam(module.parameters()), config=config)
+
+    fp16 = {"fp16": {"enabled": True, "loss_scale": 1}}  # stock gets any other scale wrong
+    for (same, other), config in itertools.product(itertools.permutations(["1f1b", "dualpipev"]), ({}, fp16)):
+        losses_of(first := alike(same, stock=True, **config))
+        first.save_checkpoint("saved")
+        for schedule in (other,) if config else (other, same):
+            with pytest.raises(zero_ext.CheckpointError, match="same_placement=True"):
+                alike(schedule, **config).load_checkpoint("saved")
+        (second := alike(same, **config)).load_checkpoint("saved", same_placement=not config)
+        assert losses_of(second) == pytest.approx(losses_of(first), rel=3e-3 if config else 1e-5)
+        remove("saved")
+
+
 class TemperedLoss(nn.Module):
     def __init__(self):
         super().__init__()
@@ -250,7 +277,7 @@ def test_experts_follow_their_layers_and_another_expert_parallel_size():
         assert [step(engine), step(engine)] == pytest.approx(expected, rel=1e-5) if seed else step(engine)
         engine.save_checkpoint("saved")
         engine.save_16bit_model("model")
-        export("saved", folder := f"export{dist.get_rank()}")
+        export("saved", folder := f"export{dist.get_rank()}", overwrite=True)
         torch.testing.assert_close(
             load_file(f"{folder}/model.safetensors"), dict(torch.load("model/pytorch_model.bin"))
         )

@@ -1,14 +1,10 @@
-"""``load_checkpoint``: every rank checks its part, all agree, and only then does anything change.
-
-Either route runs inside stock's ``load_checkpoint``, which readies ZeRO-3 before and after.
-"""
+"""``load_checkpoint``: every rank checks its part, all agree, and only then does anything change."""
 
 import copy
 import functools
 import os
-import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -16,15 +12,16 @@ import torch.distributed as dist
 
 from zero_ext import comm
 from zero_ext.checkpoint import scheduler
-from zero_ext.checkpoint.failures import Failures, listed, ranks
+from zero_ext.checkpoint.failures import listed, ranks
 from zero_ext.checkpoint.optimizer_state import OptimizerStateLoad, SavedGroup, saved_groups
 from zero_ext.checkpoint.route import LoadOptions, Route
-from zero_ext.checkpoint.save import finish_pending_save
+from zero_ext.checkpoint.save import finish_pending_save, is_pending
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint
 from zero_ext.checkpoint.saved.files import Files, header_name, latest_tag, naming_file
 from zero_ext.checkpoint.view import ModelView
 from zero_ext.checkpoint.weights import MasterWeightsLoad, WeightsLoad
+from zero_ext.engine_view import Engine
 from zero_ext.errors import CheckpointError, warn
 from zero_ext.patching import overridden
 
@@ -32,34 +29,52 @@ _UNCHANGED = "Nothing has been changed."
 _TORCH_FORMAT_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
 _PROGRESS = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd")
 
-Replacements = dict[str, Callable[..., Any]]  # for the engine's own methods, during the call
+Loaded = tuple[str | None, dict[str, Any] | None]  # the header's path, and the client state
 
 
 def load_checkpoint(
-    view: ModelView, stock: Callable[..., Any], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    engine, options = view.engine, LoadOptions(*args, **kwargs)
-    finish_pending_save(engine)
-    failures = Failures(f"Loading the checkpoint in {load_dir}")
-    replacements: Replacements = {}
-    with ExitStack() as stack:
-        if not engine.load_universal_checkpoint():
-            if (tag := _agreed_tag(load_dir, failures) if tag is None else str(tag)) is None:
-                return stock(load_dir, None, **options._asdict())  # it warns, and returns no path
-            replacements = _prepare(view, os.path.join(load_dir, tag), options, failures, stack)
-        for name, otherwise in (("_load_checkpoint", (None, None)), ("_load_zero_checkpoint", True)):
-            replacements[name] = failures.holding(replacements.get(name, getattr(engine, name)), otherwise)
-        if engine.zero_nvme_offload_optimizer():
-            stack.enter_context(overridden(shutil, copytree=failures.holding(shutil.copytree)))
-        with overridden(engine, **replacements):
-            path, client_state = stock(load_dir, tag, **options._asdict())
+    view: ModelView, stock: Callable[..., Loaded], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
+) -> Loaded:
+    engine, options, group = view.engine, LoadOptions(*args, **kwargs), _loading_ranks(view)
+    finish_pending_save(engine.checkpoint_engine)
+    failures = comm.Failures(group, f"Loading the checkpoint in {load_dir}", CheckpointError)
+    scheduler.loaded_groups.pop(engine, None)
+    if engine.load_universal_checkpoint():
+        load: Callable[[], Loaded] = functools.partial(stock, load_dir, tag, **options.for_stock())
+    elif (tag := _agreed_tag(load_dir, group, failures) if tag is None else str(tag)) is None:
+        return stock(load_dir, None, **options.for_stock())  # it warns, and returns no path
+    else:
+        stock = functools.partial(stock, load_dir, tag)
+        load = _prepare(view, stock, os.path.join(load_dir, tag), options, group, failures)
+    path, client_state = failures.holding(load, (None, None))()
+    if failures.any_here:
+        failures.holding(_tell_optimizer)(engine, "checkpoint_event_epilogue")  # the other ranks wait in its gather
     failures.raise_together("The engine may hold part of it, so load a checkpoint again before you train.")
     return path, client_state and {key: value for key, value in client_state.items() if key not in records.KEYS}
 
 
-def _agreed_tag(folder: Any, failures: Failures) -> str | None:
+def _tell_optimizer(engine: Engine, method: str) -> None:
+    """Only some have each method. ZeRO-3 partitions its parameters before a load, and gathers some after it."""
+    getattr(engine.optimizer, method, lambda: None)()
+
+
+def _loading_ranks(view: ModelView) -> comm.Group:
+    """A rank that holds the whole model loads it alone if the others do not come, as stock lets it."""
+    engine = view.engine
+    try:
+        comm.roll_call("engine.load_checkpoint")
+    except comm.CommError:
+        is_collective = engine.zero_optimization_partition_weights() or engine.load_universal_checkpoint()
+        if is_collective or view.is_pipeline or is_pending(engine.checkpoint_engine):
+            raise
+        warn(f"rank {engine.global_rank} loads a checkpoint alone, since not every rank called load_checkpoint.")
+        return comm.group([engine.global_rank], "a checkpoint")
+    return ranks()
+
+
+def _agreed_tag(folder: Any, group: comm.Group, failures: comm.Failures) -> str | None:
     tag = failures.holding(latest_tag)(folder)
-    tags = ranks().distinct((tag or "").encode())
+    tags = group.distinct((tag or "").encode())
     failures.raise_together(_UNCHANGED)
     if len(tags) > 1:
         seen = (f"{text.decode() or 'no such file'} on {comm.named_ranks(givers)}" for text, givers in tags.items())
@@ -70,21 +85,29 @@ def _agreed_tag(folder: Any, failures: Failures) -> str | None:
     return tag
 
 
-def _prepare(view: ModelView, folder: str, options: LoadOptions, failures: Failures, stack: ExitStack) -> Replacements:
+def _prepare(
+    view: ModelView,
+    stock: Callable[..., Loaded],
+    folder: str,
+    options: LoadOptions,
+    group: comm.Group,
+    failures: comm.Failures,
+) -> Callable[[], Loaded]:
     """All ranks take one route, since DeepSpeed's has collectives in it."""
+    view.survey(group)
     load: _Load = failures.holding(_Load)(view, folder, options)
     failures.raise_together(_UNCHANGED)
     route = load.route
-    route.weights_obstacle = max(ranks().distinct(route.weights_obstacle.encode())).decode()
-    route.state_obstacle = max(ranks().distinct(route.state_obstacle.encode())).decode()
-    (by_name,) = ranks().max(not failures.holding(route.suits_deepspeed, True)())
-    replacements = failures.holding(load.by_name if by_name else functools.partial(load.by_deepspeed, stack))()
+    route.weights_obstacle = max(group.distinct(route.weights_obstacle.encode())).decode()
+    route.state_obstacle = max(group.distinct(route.state_obstacle.encode())).decode()
+    (by_name,) = group.max(not failures.holding(route.suits_deepspeed, True)())
+    checked = failures.holding(load.by_name if by_name else functools.partial(load.by_deepspeed, stock))()
     failures.raise_together(_UNCHANGED)
-    return replacements
+    return checked
 
 
 class _Load:
-    """``by_deepspeed`` and ``by_name`` check what they can, and change nothing."""
+    """``by_deepspeed`` and ``by_name`` check what they can, change nothing, and return what loads."""
 
     def __init__(self, view: ModelView, folder: str, options: LoadOptions) -> None:
         self._view, self._options, self._engine, writer = view, options, view.engine, view.engine.checkpoint_engine
@@ -99,33 +122,30 @@ class _Load:
         if self._with_scheduler and self._header.get("lr_scheduler") is None:
             raise CheckpointError(f"{folder} has no scheduler. Pass load_lr_scheduler_states=False.")
 
-    def by_deepspeed(self, stack: ExitStack) -> Replacements:
+    def by_deepspeed(self, stock: Callable[..., Loaded]) -> Callable[[], Loaded]:
         engine, options, view, with_state = self._engine, self._options, self._view, self.route.with_state
-        replacements: Replacements = {}
-        if self._checkpoint.stage_count == engine.mp_world_size:
+        if has_own_files := self._checkpoint.stage_count == engine.mp_world_size:
             if self._checkpoint.home.is_zero3 and engine.zero_optimization_partition_weights():
                 self._files.open(header_name(view.label, self._replica))
             if with_state and (optimizer := self._checkpoint.home.optimizer):
                 optimizer.open_part(self._replica)
-            if self._is_torch_format:
-                stack.enter_context(overridden(engine.checkpoint_engine, load=self._read_for_deepspeed))
         if not self.route.weights_obstacle:
             saved = view.saved_model(self._checkpoint)
             weights = WeightsLoad(view, saved, options.load_module_strict, reads_masters=False)
             if view.is_pipeline:  # stock's layer files leave some weights out
-                replacements["load_module_state_dict"] = lambda *_, **__: weights.apply()
+                options = options._replace(custom_load_fn=weights)
         restore_added = view.prepare_added_files(self._files) if with_state else lambda: None
-        stock = engine._load_checkpoint
 
-        def load(*args: Any, **kwargs: Any) -> Any:
-            result = stock(*args, **kwargs)
+        def load() -> Loaded:
+            reading = overridden(engine.checkpoint_engine, load=self._read_for_deepspeed)
+            with reading if has_own_files and self._is_torch_format else nullcontext():
+                result = stock(**options.for_stock())
             restore_added()
-            stale = not (with_state or options.load_module_only or engine.zero_optimization())
-            if stale and hasattr(engine.optimizer, "refresh_fp32_params"):
-                engine.optimizer.refresh_fp32_params()  # or the next step would bring the old weights back
+            if not (with_state or options.load_module_only or engine.zero_optimization()):
+                _tell_optimizer(engine, "refresh_fp32_params")  # or the next step would bring the old weights back
             return result
 
-        return {**replacements, "_load_checkpoint": load}
+        return load
 
     def _read_for_deepspeed(self, path: str, map_location: Any = None) -> Any:
         """Every rank reads the first stage's header only to count the stages. What a rank keeps must not be mapped."""
@@ -135,7 +155,7 @@ class _Load:
         with naming_file("read", path):
             return torch.load(path, map_location, weights_only=False)
 
-    def by_name(self) -> Replacements:
+    def by_name(self) -> Callable[[], Loaded]:
         view, route, options, folder = self._view, self.route, self._options, self._files.folder
         if obstacle := route.weights_obstacle or route.state_obstacle:
             raise CheckpointError(
@@ -154,23 +174,23 @@ class _Load:
             groups = saved_groups(view, saved, live) if route.with_state or self._with_scheduler else []
             if route.with_state:
                 steps += [OptimizerStateLoad(view, saved, live, groups).apply, view.prepare_added_files(self._files)]
+        firsts = [next(iter(group.values()), None) for group in groups]
         if self._with_scheduler:
-            steps.append(functools.partial(self._engine.lr_scheduler.load_state_dict, self._scheduler_state(groups)))
+            own = self._engine.lr_scheduler
+            sources = [first and _source(first.stage.header["lr_scheduler"], first) for first in firsts]
+            state = scheduler.rearranged(own.state_dict(), self._header["lr_scheduler"], sources)
+            steps.append(functools.partial(own.load_state_dict, state))
 
-        def load(*_: Any, **__: Any) -> tuple[str, dict[str, Any]]:
+        def load() -> Loaded:
+            _tell_optimizer(self._engine, "checkpoint_event_prologue")
             for step in steps:
                 step()
-            return self._files.path(self._checkpoint.home.name), self._load_progress()
+            scheduler.loaded_groups[self._engine] = [first and _source({}, first) for first in firsts]
+            client_state = self._load_progress()
+            _tell_optimizer(self._engine, "checkpoint_event_epilogue")
+            return self._files.path(self._checkpoint.home.name), client_state
 
-        return {"_load_checkpoint": load, "_load_zero_checkpoint": lambda *_, **__: True}
-
-    def _scheduler_state(self, groups: list[dict[str, SavedGroup]]) -> dict[str, Any]:
-        def source(group: SavedGroup) -> scheduler.Source:
-            optimizer: Any = group.stage.optimizer
-            return scheduler.Source(group.stage.header["lr_scheduler"], group.number, len(optimizer.param_groups))
-
-        sources = [next(map(source, group.values()), None) for group in groups]
-        return scheduler.rearranged(self._engine.lr_scheduler.state_dict(), self._header["lr_scheduler"], sources)
+        return load
 
     def _load_progress(self) -> dict[str, Any]:
         """Restore the counters, and return the client state."""
@@ -188,3 +208,8 @@ class _Load:
         if self._options.load_lr_scheduler_states:
             taken.add("lr_scheduler")
         return copy.deepcopy({key: value for key, value in header.items() if key not in taken})
+
+
+def _source(state: dict[str, Any], group: SavedGroup) -> scheduler.Source:
+    optimizer: Any = group.stage.optimizer
+    return scheduler.Source(state, group.number, len(optimizer.param_groups))

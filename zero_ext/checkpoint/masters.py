@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext.checkpoint.saved.optimizer import Groups, Storage, offsets_in_group
+from zero_ext.engine_view import Engine
 from zero_ext.zero3.params import group_of, is_sharded
 
 _KNOWN_WRAPPERS = ("DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer")
@@ -44,14 +45,14 @@ def shard_range(parameter: Any) -> tuple[int, int]:
 class LiveOptimizer:
     """The engine's counterpart of ``SavedOptimizer``. ``inner`` is the optimizer that DeepSpeed wraps."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._names, self.wrapper = engine.param_names, engine.optimizer
         self.inner = self.wrapper if self.wrapper is engine.basic_optimizer else self.wrapper.optimizer
         self.paddings: list[list[int]] = getattr(self.wrapper, "round_robin_bit16_padding", [])
         self.storage, self._parameters = self._layout()
 
     @classmethod
-    def of(cls, engine: Any) -> "LiveOptimizer | None":
+    def of(cls, engine: Engine) -> "LiveOptimizer | None":
         """An engine that only evaluates has none, though ZeRO-3 puts an object in its place."""
         return cls(engine) if hasattr(engine.optimizer, "state_dict") and engine.basic_optimizer is not None else None
 

@@ -7,19 +7,25 @@ that cannot go by name, as long as that gives no parameter another one's values.
 from typing import Any, NamedTuple
 
 from zero_ext.checkpoint.masters import LiveOptimizer
+from zero_ext.checkpoint.optimizer_state import WITHOUT_STATE
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint
-from zero_ext.checkpoint.saved.optimizer import Storage
+from zero_ext.checkpoint.saved.optimizer import SavedOptimizer, Storage
 from zero_ext.checkpoint.view import ModelView
+from zero_ext.errors import CheckpointError
 
 
 class LoadOptions(NamedTuple):
-    """The arguments of stock's ``load_checkpoint`` that follow the tag."""
+    """The arguments of ``load_checkpoint`` that follow the tag."""
 
     load_module_strict: bool = True
     load_optimizer_states: bool = True
     load_lr_scheduler_states: bool = True
     load_module_only: bool = False
     custom_load_fn: Any = None
+    same_placement: bool = False  # ours: the caller vouches that unnamed optimizer state is that of this rank's layers
+
+    def for_stock(self) -> dict[str, Any]:
+        return dict(zip(self._fields[:-1], self, strict=False))
 
 
 class Route:
@@ -56,8 +62,30 @@ class Route:
             return
         saved = home.optimizer
         is_unnamed = saved and saved.groups is None and saved.storage is not Storage.PARTITIONED
-        if saved and is_unnamed and self._view.can_be_unnamed_source(self._checkpoint):
-            saved.adopt_names(self.live.groups, compare_sizes=self._view.is_pipeline)
+        if not (saved and is_unnamed and self._view.can_be_unnamed_source(self._checkpoint)):
+            return
+        if not saved.fits(self.live.groups, compare_sizes=self._view.is_pipeline):
+            return
+        saved.name_groups(self.live.groups)
+        if self._options.same_placement or self._is_surely_own(saved):
+            return
+        saved.name_groups(None)
+        if self.with_state:
+            raise CheckpointError(
+                f"{self._checkpoint.files.folder} does not name its optimizer's parameters, and a PipelineModule and a "
+                "DualPipeVModule of these layers would have saved state of the same sizes. If a module of this kind "
+                f"and partition saved it, pass same_placement=True. Otherwise: {WITHOUT_STATE}"
+            )
+
+    def _is_surely_own(self, saved: SavedOptimizer) -> bool:
+        view, checkpoint = self._view, self._checkpoint
+        if saved.is_blank or not view.has_lookalike(checkpoint, by_sizes=saved.shows_sizes):
+            return True
+        if saved.storage is Storage.PLAIN:
+            return False
+        model = view.saved_model(checkpoint)  # master weights show whose they are
+        pairs = ((model.master([name]), model.values[name]) for name in saved.locations if name in model.values)
+        return all(master and master.read(checkpoint.files, own.dtype).equal(own) for master, own in pairs)
 
     def suits_deepspeed(self) -> bool:
         engine, live = self._engine, self.live

@@ -1,31 +1,41 @@
 """Saves that either finish on every rank, or raise on every rank and leave the last good checkpoint as it was."""
 
+import atexit
 import contextlib
+import multiprocessing.util
 import os
 import shutil
+import sys
+import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
+import deepspeed.comm
 import torch
 import torch.distributed as dist
 
-from zero_ext.checkpoint.failures import Failures, listed, ranks
+from zero_ext import comm
+from zero_ext.checkpoint.failures import listed, ranks
 from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import RANK_FILE, naming_file
 from zero_ext.checkpoint.view import ModelView
-from zero_ext.errors import CheckpointError
+from zero_ext.engine_view import Engine
+from zero_ext.errors import CheckpointError, warn
 from zero_ext.patching import overridden
 
-_PENDING = "_zero_ext_pending_save"
-_WRITING_METHODS = ("_save_checkpoint", "_save_moe_checkpoint", "_save_zero_checkpoint")
+_pending: dict[Any, "_Save"] = {}  # by the decoupled writer that works on each
+_SECONDS_AFTER_A_CRASH = 30
+_under_way: ContextVar[comm.Failures] = ContextVar("the failures of the save that is under way")
 
 
 class Writes:
     """The files that this rank writes in one save. A file that exists is replaced only when all ranks have finished."""
 
-    def __init__(self, engine: Any, action: str, consequence: str) -> None:
-        self.failures, self._consequence = Failures(action), consequence
+    def __init__(self, engine: Engine, action: str, consequence: str) -> None:
+        self.ranks, self._consequence = ranks(), consequence
+        self.failures = comm.Failures(self.ranks, action, CheckpointError)
         self._writer = engine.checkpoint_engine
         self._is_python_writer = (engine._config.checkpoint_config["writer"] or {}).get("type") == "PYTHON"
         self._stock_commit = self._writer.commit
@@ -57,13 +67,15 @@ class Writes:
             save(state, self.paths[path])
 
     def commit(self, info: Any) -> None:
-        writer = self._writer
         with self.failures.held(), naming_file("finish writing", listed(self.paths) or info.save_dir):
-            self._stock_commit(info)
-        if getattr(writer, "ckpt_process", None) is not None and writer.get_commit_info() is not None:
-            # The decoupled writer raised ahead of a collective of its own, in which the other ranks now wait.
-            with overridden(writer, ckpt_process=None):
-                self._stock_commit(info)
+            if not self._writer.is_decoupled():
+                return self._stock_commit(info)
+            # Its collectives serve a log line. A rank that fails would skip them, and at exit there may be no group.
+            with overridden(deepspeed.comm, barrier=lambda: None, reduce=lambda **_: None):
+                try:
+                    self._stock_commit(info)
+                finally:
+                    self._writer.commit_info = None
 
     def publish(self) -> None:
         """Collective. After a failure anywhere it removes what was written, which also makes room for a retry."""
@@ -91,14 +103,15 @@ def save_checkpoint(
     exclude_frozen_parameters: bool = False,
 ) -> Any:
     engine = view.engine
-    finish_pending_save(engine)
+    comm.roll_call("engine.save_checkpoint")
+    finish_pending_save(engine.checkpoint_engine)
     save = _Save(engine, save_dir, f"global_step{engine.global_steps}" if tag is None else str(tag), save_latest)
     writes, holding = save.writes, save.writes.failures.holding
     added = {**_parameter_index(engine), **holding(view.added_records, {})(exclude_frozen_parameters)}
     with contextlib.ExitStack() as stack:
         stack.enter_context(writes.intercepted())
         stack.enter_context(torch.no_grad())  # or the decoupled writer refuses ZeRO's views of its master weights
-        stack.enter_context(overridden(engine, **{name: holding(getattr(engine, name)) for name in _WRITING_METHODS}))
+        stack.callback(_under_way.reset, _under_way.set(writes.failures))
         if engine.zero_nvme_offload_optimizer():
             copying = {"copytree": holding(shutil.copytree), "disk_usage": holding(shutil.disk_usage, (0, 0, 0))}
             stack.enter_context(overridden(shutil, **copying))
@@ -108,18 +121,25 @@ def save_checkpoint(
     if engine.checkpoint_engine.get_commit_info() is None:
         save.finish()
     else:
-        vars(engine)[_PENDING] = save
+        _pending[engine.checkpoint_engine] = save
         if ranks().max(writes.failures.any_here)[0]:
-            finish_pending_save(engine)
+            finish_pending_save(engine.checkpoint_engine)
     return result
+
+
+def holding_errors(stock: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """For the engine's methods that write. A rank that raised there would leave the others in the next barrier."""
+    failures = _under_way.get(None)
+    (failures.holding(stock) if failures else stock)(*args, **kwargs)
 
 
 def save_16bit_model(view: ModelView, stock: Callable[..., bool], save_dir: Any, *args: Any, **kwargs: Any) -> bool:
     engine = view.engine
-    finish_pending_save(engine)
     gathers = engine.zero_optimization_partition_weights() and engine.zero_gather_16bit_weights_on_model_save()
-    if not (gathers or view.is_pipeline):
+    if not (gathers or view.is_pipeline or engine.checkpoint_engine.is_decoupled()):
         return stock(save_dir, *args, **kwargs)  # it involves no other rank, and scripts call it on rank 0 alone
+    comm.roll_call("engine.save_16bit_model")
+    finish_pending_save(engine.checkpoint_engine)
     writes = Writes(engine, f"Saving the model in {save_dir}", "No file has been changed.")
     with writes.intercepted():
         saved = stock(save_dir, *args, **kwargs)
@@ -128,22 +148,47 @@ def save_16bit_model(view: ModelView, stock: Callable[..., bool], save_dir: Any,
 
 
 @contextlib.contextmanager
-def pending_save_first(engine: Any) -> Iterator[None]:
+def pending_save_first(engine: Engine) -> Iterator[None]:
     """The block runs even if that save has failed, so that a step or a teardown is not left half done."""
     try:
-        finish_pending_save(engine)
+        finish_pending_save(getattr(engine, "checkpoint_engine", None))  # a constructor that raised has left none
     finally:
         yield
 
 
-def finish_pending_save(engine: Any) -> None:
+def is_pending(writer: Any) -> bool:
+    return writer in _pending
+
+
+def finish_pending_save(writer: Any, patience: float | None = None) -> None:
     """The decoupled writer works in the background, from the live tensors. Call this before they change."""
-    if (save := vars(engine).pop(_PENDING, None)) is not None and dist.is_initialized():
-        save.writes.commit(engine.checkpoint_engine.get_commit_info())
+    if (save := _pending.pop(writer, None)) is not None:
+        save.writes.ranks.distinct(b"", patience)
+        save.writes.commit(writer.get_commit_info())
         save.finish()
 
 
-def _parameter_index(engine: Any) -> dict[str, Any]:
+def finish_at_exit(writer: Any) -> None:
+    """Python waits at exit for the decoupled writer's process, which would wait for more work for ever."""
+    if writer.is_decoupled():
+        # A process that multiprocessing started runs no atexit. A Finalize runs once, and never in a forked child.
+        atexit.register(multiprocessing.util.Finalize(None, _close, (weakref.ref(writer),), exitpriority=100))
+
+
+def _close(reference: Callable[[], Any]) -> None:
+    if (writer := reference()) is None:
+        return
+    try:
+        # After an exception on this rank alone, the others may be waiting for it in a collective.
+        finish_pending_save(writer, _SECONDS_AFTER_A_CRASH if hasattr(sys, "last_value") else None)
+    except comm.CommError as error:
+        warn(f'the last checkpoint was not finished, and the file "latest" has not been changed. {error}')
+    finally:
+        writer.commit_info = None
+        writer.cleanup()
+
+
+def _parameter_index(engine: Engine) -> dict[str, Any]:
     """With ZeRO, DeepSpeed records the names itself."""
     if engine.zero_optimization() or (live := LiveOptimizer.of(engine)) is None:
         return {}
@@ -151,20 +196,21 @@ def _parameter_index(engine: Any) -> dict[str, Any]:
 
 
 class _Save:
-    def __init__(self, engine: Any, folder: Any, tag: str, save_latest: bool) -> None:
+    def __init__(self, engine: Engine, folder: Any, tag: str, save_latest: bool) -> None:
         self._folder, self.tag, self.path = folder, tag, os.path.join(folder or "", tag)
         self.writes = Writes(engine, f"Saving the checkpoint {self.path}", 'The file "latest" has not been changed.')
         self._leads = (engine.local_rank if engine.use_node_local_storage() else dist.get_rank()) == 0
         self._save_latest = save_latest
+        self._world = dist.group.WORLD  # the side channel lasts as long, even past destroy_process_group
         self._earlier_files: list[str] = []
         with contextlib.suppress(OSError):
             self._earlier_files = list(filter(RANK_FILE.fullmatch, os.listdir(self.path))) if self._leads else []
 
     def finish(self) -> None:
-        failures = self.writes.failures
+        failures, everyone = self.writes.failures, self.writes.ranks
         self.writes.publish()
-        if ranks().max(len(self._earlier_files))[0]:
-            written = b"/".join(ranks().all_gather(os.fsencode("/".join(map(os.path.basename, self.writes.paths)))))
+        if everyone.max(len(self._earlier_files))[0]:
+            written = b"/".join(everyone.all_gather(os.fsencode("/".join(map(os.path.basename, self.writes.paths)))))
             failures.holding(self._remove_all_but)(set(os.fsdecode(written).split("/")))
         if self._leads and self._save_latest and not failures.any_here:
             failures.holding(self._write_latest)()
@@ -178,7 +224,7 @@ class _Save:
 
     def _write_latest(self) -> None:
         path = os.path.join(self._folder, "latest")
-        temporary = f"{path}.{dist.get_rank()}.incomplete"
+        temporary = f"{path}.{self.writes.ranks.rank}.incomplete"
         with naming_file("write", path):
             with open(temporary, "w") as file:
                 file.write(self.tag)

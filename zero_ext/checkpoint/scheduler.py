@@ -3,6 +3,9 @@
 import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from zero_ext.engine_view import Engine
 
 # Lists with these names are always by group. Their lengths prove nothing, since DeepSpeed drops empty groups.
 _BY_GROUP = {"base_lrs", "_last_lr", "lr_lambdas", "min_lrs", "max_lrs", "base_momentums", "max_momentums"}
@@ -15,6 +18,17 @@ class Source(NamedTuple):
     state: dict[str, Any]
     group: int
     groups: int
+
+
+# For an engine whose last load went by name, the saved group of each of its groups. They have no scheduler state.
+loaded_groups: WeakKeyDictionary[Engine, list[Source | None]] = WeakKeyDictionary()
+
+
+def fitted_to(engine: Engine, own: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+    """For a scheduler that the engine does not hold, and that was saved beside the checkpoint that it last loaded."""
+    if not (sources := loaded_groups.get(engine)):
+        return saved
+    return rearranged(own, saved, [source and source._replace(state=saved) for source in sources])
 
 
 def rearranged(own: dict[str, Any], saved: dict[str, Any], sources: Sequence[Source | None]) -> dict[str, Any]:

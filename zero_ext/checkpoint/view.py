@@ -9,9 +9,11 @@ import torch
 from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 
+from zero_ext import comm
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files
 from zero_ext.checkpoint.saved.names import EXPERT, with_global_expert
+from zero_ext.engine_view import Engine
 from zero_ext.zero3.params import is_sharded
 
 
@@ -20,7 +22,7 @@ class ModelView:
 
     is_pipeline = False
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.module: torch.nn.Module = engine.module  # what gives the names, and takes the loaded state
         self.label: int = 0 if engine.mp_world_size == 1 else engine.mpu.get_model_parallel_rank()
@@ -58,6 +60,13 @@ class ModelView:
     def can_be_unnamed_source(self, checkpoint: SavedCheckpoint) -> bool:
         """Whether optimizer state that has no names can be that of this rank's parameters."""
         return checkpoint.stage_count == self.engine.mp_world_size and not checkpoint.layer_files
+
+    def survey(self, group: comm.Group) -> None:
+        """Collective, before a load. Learn what only the other ranks know."""
+
+    def has_lookalike(self, checkpoint: SavedCheckpoint, by_sizes: bool) -> bool:
+        """Whether stock could have saved as many parameters for each rank, ``by_sizes`` too, from other layers."""
+        return False
 
     def custom_loader(self) -> str | None:
         """The name of a method by which the user's own code loads the weights."""

@@ -24,7 +24,8 @@ class RollCall(Group):
 
     def take(self) -> None:
         # The ranks that skipped a call did not count it. The next one is numbered past all that it left unread.
-        self._count = max(self._count, self._store.add(self._name, 0))
+        if self._store.check([self._name]):  # it writes nothing, as the store may be a file on a full disk
+            self._count = max(self._count, int(self._store.get(self._name)))
         try:
             self.max()
         except CommError:

@@ -14,7 +14,7 @@ from zero_ext.pipe import customisations, experts, stock, support
 from zero_ext.pipe.budget.keeper import MemoryBudget
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.layer_list import pipelined
-from zero_ext.pipe.optim import frozen
+from zero_ext.pipe.optim import placeholders
 
 
 def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:
@@ -49,7 +49,7 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
         support.check_layers(module)
     if uneven:
         experts.create_expert_groups(module, expert_sizes, parsed)
-    frozen.fill_empty_groups(arguments)
+    placeholders.fit_optimizer(arguments, model.takes_whole_optimizer)
     kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
     engine = kind(settings=settings, verify=verify, **arguments)
     if settings.memory_budget is not None:

@@ -20,7 +20,7 @@ def pipelined(module: Any) -> Pipelined:
 
 
 class LayerList:
-    takes_whole_batch = may_skip_layers = schedule_is_open = False
+    takes_whole_batch = takes_whole_optimizer = may_skip_layers = schedule_is_open = False
     runs_on_stock_executor = True
     partition_setting = "partition_method"
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from zero_ext.engine_view import StockPipelineEngine
+from zero_ext.pipe.checkpoint.views import PipelineView
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
@@ -12,6 +14,7 @@ from zero_ext.pipe.runtime.stage import Stage
 class Pipelined(Protocol):
     placement: Placement
     takes_whole_batch: bool  # a micro-batch goes to the first stage whole, and is no pair of inputs and labels
+    takes_whole_optimizer: bool  # the user makes it for the whole model, and not for this rank's layers
     may_skip_layers: bool  # so a layer that one pass leaves out may run in the next
     runs_on_stock_executor: bool
     schedule_is_open: bool  # a memory budget may replace the schedule in the settings, which the user did not choose
@@ -26,5 +29,5 @@ class Pipelined(Protocol):
     def call(self, stage_pass: Callable[[Any], Any], inputs: Any) -> Any:
         """Run a stage's forward pass as the module's own, so that the module's hooks see it."""
 
-    def checkpoint_view(self, engine: Any) -> Any:
+    def checkpoint_view(self, engine: StockPipelineEngine) -> PipelineView:
         """This rank's tensors, under the names that they have in every layout."""

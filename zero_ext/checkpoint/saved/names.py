@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 # The parameter that lets a pipeline stage with nothing to train have an optimizer. It is no part of the model.
-_PLACEHOLDER = "frozen_stage_placeholder"
+PLACEHOLDER = "frozen_stage_placeholder"
 EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<number>\d+)(?P<rest>\..*)")
 
 # For a submodule's own name, its names in the whole model. A tied layer has one for each of its uses on the rank.
@@ -12,7 +12,7 @@ LayerNames = Mapping[str, Sequence[str]]
 
 
 def whole_model_names(name: str | None, layer_names: LayerNames) -> list[str]:
-    if name is None or name.startswith(_PLACEHOLDER):
+    if name is None or name.startswith(PLACEHOLDER):
         return []
     for own, others in layer_names.items():
         if name.startswith(f"{own}."):

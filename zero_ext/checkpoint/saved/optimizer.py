@@ -16,6 +16,7 @@ from zero_ext.checkpoint.saved.names import EXPERT, LayerNames, whole_model_name
 from zero_ext.checkpoint.saved.tensors import cut
 from zero_ext.errors import CheckpointError
 
+_MOMENTS = ("exp_avg", "momentum_buffer", "square_avg", "sum")
 Groups = list[list[tuple[Any, int]]]  # the name and size of each parameter, in the order in which they are stored
 
 
@@ -146,19 +147,38 @@ class SavedOptimizer:
         copies = [self.replicas // self._partitions(number) for number in range(len(sizes))]  # several for experts
         return [[(name, size // n) for name, size in group.items()] for group, n in zip(sizes, copies, strict=True)]
 
-    def adopt_names(self, groups: Groups, compare_sizes: bool) -> None:
-        """Take the parameters to be those of ``groups``, in order, unless their number or sizes contradict it."""
+    def fits(self, groups: Groups, compare_sizes: bool) -> bool:
+        """Whether unnamed parameters can be those of ``groups``, in order, going by their number and sizes."""
         sizes = [[size for _, size in group] for group in groups]
         if self.storage is Storage.FLAT:
-            fits = list(map(sum, sizes)) == [master.numel() for master in self.sample[self.storage.value]]
-        else:
-            fits = list(map(len, sizes)) == [len(group["params"]) for group in self.param_groups]
-            for number, size in enumerate(itertools.chain(*sizes) if fits and compare_sizes else ()):
-                fits &= _size_of(self._master(0, number, size)) in (None, size)
+            return list(map(sum, sizes)) == [master.numel() for master in self.sample[self.storage.value]]
+        if list(map(len, sizes)) != [len(group["params"]) for group in self.param_groups]:
+            return False
+        pairs = zip(self._shown_sizes(), itertools.chain(*sizes), strict=True)
+        return not compare_sizes or all(shown in (None, size) for shown, size in pairs)
+
+    def name_groups(self, groups: Groups | None) -> None:
+        self.groups = groups
         self._masters.clear()
-        if fits:
-            self.groups = groups
-            vars(self).pop("locations", None)
+        vars(self).pop("locations", None)
+
+    @property
+    def is_blank(self) -> bool:
+        """Whether it holds nothing that could be one parameter's and not another's, as with plain SGD."""
+        has_state = any(self._inner(self.sample)["state"].values())
+        return self.storage is Storage.PLAIN and len(self.param_groups) == 1 and not has_state
+
+    @property
+    def shows_sizes(self) -> bool:
+        return not self.storage.is_flat and any(self._shown_sizes())
+
+    def _shown_sizes(self) -> list[int | None]:
+        """Of the unnamed parameters, where their masters or the usual optimizers' state show them."""
+        if self.storage is Storage.PER_PARAMETER:
+            return [master.numel() for master in itertools.chain(*self.sample[self.storage.value])]
+        state = self._inner(self.sample)["state"] if self.param_groups else {}
+        states = (state.get(number, {}) for group in self.param_groups for number in group["params"])
+        return [next((own[key].numel() for key in _MOMENTS if torch.is_tensor(own.get(key))), None) for own in states]
 
     @functools.cached_property
     def locations(self) -> dict[str, Location]:
@@ -230,9 +250,3 @@ class SavedOptimizer:
             state = self._inner(part)["state"].get(number, {})
             self._masters[owner, number] = SavedMaster(weights[number] if weights else None, state, sizes)
         return self._masters[owner, number]
-
-
-def _size_of(master: SavedMaster) -> int | None:
-    """The size of an unnamed parameter, where its master or the usual optimizers' state shows it."""
-    tensors = (master.weights, *map(master.state.get, ("exp_avg", "momentum_buffer", "square_avg", "sum")))
-    return next((tensor.numel() for tensor in tensors if torch.is_tensor(tensor)), None)

@@ -17,7 +17,7 @@ from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf.budget import choose_layout
 from zero_ext.hf.pieces import base_of
-from zero_ext.hf.split import absent, earlier, optimizer
+from zero_ext.hf.split import absent, earlier
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
@@ -74,9 +74,7 @@ def split_arguments(
     _guard_stored_results(ownership, stages)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
-    module = SplitModel(ownership, placement, schedule_is_open)
-    replaced = optimizer.for_this_rank(module, arguments.get("optimizer"), arguments.get("model_parameters"))
-    return {"model": module, **replaced}, settings
+    return {"model": SplitModel(ownership, placement, schedule_is_open)}, settings
 
 
 def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:

@@ -31,7 +31,7 @@ class SplitModel(PipelineModule):
             It calls the model once, and returns a scalar or a ``LossSum``.
     """
 
-    takes_whole_batch = may_skip_layers = True
+    takes_whole_batch = takes_whole_optimizer = may_skip_layers = True
     runs_on_stock_executor = False
     partition_setting = "zero_ext.pipeline.partition"
     compute_loss: ModelCall | None = None

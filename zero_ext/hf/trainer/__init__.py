@@ -1,7 +1,7 @@
 """Transformers' Trainer, as a pipeline when the DeepSpeed config has ``pipeline.stages``.
 
-The parent's loop, data sharding, optimizer, scheduler and checkpoints stay as they are. Only public methods are
-overridden, since the private ones change between releases.
+The parent's loop, data sharding, optimizer, scheduler and checkpoints stay as they are. Public methods are overridden
+where there are any, since the private ones change between releases.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 
 from zero_ext import memory, patching
 from zero_ext.hf import loading
-from zero_ext.hf.trainer import refusals, saving
+from zero_ext.hf.trainer import refusals, resume, saving
 from zero_ext.hf.trainer.engines import Engines
 from zero_ext.hf.trainer.objectives import TrainerObjective
 from zero_ext.hf.trainer.pooling import Pool
@@ -58,6 +58,10 @@ class Trainer(transformers.Trainer):
             return super().create_optimizer(*args, **kwargs)
         finally:
             self.optimizer_cls_and_kwargs = given
+
+    def _load_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with resume.scheduler_follows_groups(self):
+            super()._load_optimizer_and_scheduler(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         # Once it is wrapped, set_epoch no longer reaches the sampler, which would repeat the first epoch's order.

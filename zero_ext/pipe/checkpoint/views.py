@@ -1,22 +1,32 @@
 """A pipeline rank's part of the model, under the names that it has in every layout."""
 
 import functools
+import json
+import math
+import os
+import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.engine import DeepSpeedEngine
+from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import TiedLayerSpec
 
+from zero_ext import comm
+from zero_ext.checkpoint.masters import size_of
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files, random_state_name
+from zero_ext.checkpoint.saved.names import PLACEHOLDER
 from zero_ext.checkpoint.view import ModelView, overriding_method
-from zero_ext.errors import warn
+from zero_ext.engine_view import StockPipelineEngine
+from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import random_state
 from zero_ext.pipe.interleaving import is_v_shaped, show_stage, stages_per_rank
-from zero_ext.pipe.optim.frozen import PLACEHOLDER
 from zero_ext.zero3.params import is_sharded
 
 _LOSS = "loss_fn"
@@ -40,12 +50,24 @@ def without_frozen(state: dict[str, Any], exclude: bool) -> dict[str, Any]:
 
 
 class PipelineView(ModelView):
+    engine: StockPipelineEngine
     is_pipeline = True
+    copies_header = False
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: StockPipelineEngine) -> None:
         super().__init__(engine)
         self.tensor_rank, self.slices = engine.grid.get_slice_parallel_rank(), engine.grid.slice_parallel_size
         self.layer_names: dict[str, list[str]] = {}
+
+    def store(self, folder: str, exclude_frozen: bool) -> dict[str, Any] | None:
+        """Returns the weights that go into the header, and writes any others to ``folder``."""
+        state = without_frozen(self.engine.module.state_dict(keep_vars=True), exclude_frozen)
+        state.update({name: value.detach() for name, value in state.items() if torch.is_tensor(value)})
+        return state
+
+    def load_as_stock(self, header: dict[str, Any], strict: bool, *args: Any, **kwargs: Any) -> None:
+        """Load what ``store`` gave through DeepSpeed's code, which calls the user's own."""
+        DeepSpeedEngine.load_module_state_dict(self.engine, header, strict, *args, **kwargs)
 
     def loose_weights(self, exclude_frozen: bool) -> dict[str, Any]:
         """Those that DeepSpeed's own files would not hold."""
@@ -72,7 +94,7 @@ class PipelineView(ModelView):
 class SplitModelView(PipelineView):
     """A model that was cut into stages. Each stage is stored as a whole model is, under the user's own names."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: StockPipelineEngine) -> None:
         super().__init__(engine)
         self.module = engine.module.model
 
@@ -96,7 +118,7 @@ class SplitModelView(PipelineView):
 class LayersView(PipelineView):
     """A list of layers. The names are those of an ``nn.Sequential`` of all of them, so a tied layer has several."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: StockPipelineEngine) -> None:
         super().__init__(engine)
         pipeline = self._pipeline = engine.module
         self.numbered_layers = dict(_own_layers(pipeline))
@@ -111,6 +133,9 @@ class LayersView(PipelineView):
         self.layers = {*self.numbered_layers, *(use for uses, _ in self._tied_attributes.values() for use in uses)}
         self._name_layers()
         self._add_loose_parts()
+        self._is_sharded, self._writes = engine.zero_optimization_partition_weights(), engine.grid.data_parallel_id == 0
+        # Stock runs a pipeline only without ZeRO-3, and then looks for a header that names no replica.
+        self.copies_header = self._is_sharded and self._writes
 
     def _name_layers(self) -> None:
         numbers: dict[torch.nn.Module, list[str]] = {}
@@ -162,30 +187,71 @@ class LayersView(PipelineView):
         return bool(uses) and not is_shared
 
     def can_be_unnamed_source(self, checkpoint: SavedCheckpoint) -> bool:
-        """Only stock leaves names out, and it has no interleaved placement. Its other two look alike."""
+        """Only stock leaves names out, and it has no interleaved placement."""
         engine, header, v_shaped = self.engine, checkpoint.home.header, is_v_shaped(self._pipeline)
         if checkpoint.stage_count != engine.mp_world_size or (stages_per_rank(self._pipeline) > 1 and not v_shaped):
             return False
-        if (buffers := engine._get_buffer_names()) != header.get("buffer_names", buffers):
+        if v_shaped and engine.num_stages > 1 and not self._may_be_v_shaped(header):
             return False
-        if v_shaped and engine.num_stages > 1:
-            warn(
-                f"{checkpoint.files.folder} does not name its optimizer's parameters. Its optimizer state is right for "
-                "this module only if a DualPipeVModule with the same partition saved it."
-            )
-        return True
+        return (buffers := engine._get_buffer_names()) == header.get("buffer_names", buffers)
+
+    def _may_be_v_shaped(self, header: dict[str, Any]) -> bool:
+        """DualPipeV came with DeepSpeed 0.19, and needs two layers and two micro-batches for each rank."""
+        micro_batches = (header.get("ds_config") or {}).get("gradient_accumulation_steps", math.inf)
+        is_older = re.match(r"0\.(\d|1[0-8])\.", str(header.get("ds_version")))
+        return not is_older and min(micro_batches, len(self._pipeline._layer_specs)) >= 2 * self.engine.num_stages
+
+    def survey(self, group: comm.Group) -> None:
+        layers = self.numbered_layers.items()
+        own = [(number, [size_of(p) for p in layer.parameters() if p.requires_grad]) for number, layer in layers]
+        pairs = sorted(pair for text in group.distinct(json.dumps(own).encode()) for pair in json.loads(text))
+        self._trained_sizes = [set(sizes) for _, sizes in pairs if sizes]
+
+    def has_lookalike(self, checkpoint: SavedCheckpoint, by_sizes: bool) -> bool:
+        """A V has its last layer on the first rank. So a size that no inner layer has shows which placement saved."""
+        sizes = self._trained_sizes
+        if self.engine.num_stages == 1 or len(sizes) < 2 or not self._may_be_v_shaped(checkpoint.home.header):
+            return False
+        return not (by_sizes and sizes[-1].difference(*sizes[1:-1] or sizes[:1]))
 
     def custom_loader(self) -> str | None:
         of_layers = (overriding_method(layer, "load_state_dict") for layer in self.numbered_layers.values())
         of_module = overriding_method(self._pipeline, "load_state_dir")
         return super().custom_loader() or of_module or next(filter(None, of_layers), None)
 
-    def layers_behind_functions(self) -> dict[int, torch.nn.Module]:
+    def store(self, folder: str, exclude_frozen: bool) -> None:
+        pipeline, writer, layers = self._pipeline, self.engine.checkpoint_engine, self.numbered_layers
+        if not self._is_sharded or overriding_method(pipeline, "save_state_dict"):
+            layers = self._layers_behind_functions()
+            # The other writers may exist on the first replica alone.
+            parallel = pipeline.checkpoint_parallel_write_pipeline and type(writer).__name__ == "TorchCheckpointEngine"
+            with self._whole_stage(None), overridden(pipeline, checkpoint_parallel_write_pipeline=parallel):
+                PipelineEngine.module_state_dict(self.engine, exclude_frozen)
+        for number, layer in layers.items() if self._writes or self._is_sharded else ():
+            state = without_frozen(layer.state_dict(keep_vars=True), exclude_frozen)
+            state.update({name: host_copy(value) for name, value in state.items()})
+            if self._writes:
+                writer.save(state, self._layer_path(folder, number))
+
+    def load_as_stock(self, header: dict[str, Any], strict: bool, *args: Any, **kwargs: Any) -> None:
+        with self._whole_stage(0):
+            PipelineEngine.load_module_state_dict(self.engine, header, strict, *args, **kwargs)
+            for number, layer in self._layers_behind_functions().items():
+                if os.path.exists(path := self._layer_path(self.engine._curr_ckpt_path, number)):
+                    layer.load_state_dict(torch.load(path, "cpu", weights_only=False), strict=strict)
+            if weights := header.get(records.STAGE_INDEX, {}).get("weights"):
+                self.module.load_state_dict(weights, strict=False)
+
+    def _whole_stage(self, modifier_rank: int | None) -> AbstractContextManager[Any]:
+        parameters = list(self._pipeline.parameters())
+        return deepspeed.zero.GatheredParameters(parameters, modifier_rank, enabled=self._is_sharded)
+
+    def _layers_behind_functions(self) -> dict[int, torch.nn.Module]:
         """The tied layers that are used through a ``forward_fn``. DeepSpeed sees only the function."""
         specs, layers = self._pipeline._layer_specs, self.numbered_layers
         return {n: layer for n, layer in layers.items() if isinstance(specs[n], TiedLayerSpec) and specs[n].forward_fn}
 
-    def layer_path(self, folder: str, number: int) -> str:
+    def _layer_path(self, folder: str, number: int) -> str:
         return self._pipeline.ckpt_layer_path(folder, number - self._pipeline._local_start)
 
 

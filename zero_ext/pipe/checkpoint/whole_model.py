@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from zero_ext import comm
 from zero_ext.checkpoint.failures import ranks
 from zero_ext.checkpoint.saved.names import EXPERT
 from zero_ext.checkpoint.view import names_by_tensor
@@ -23,6 +24,7 @@ def state_on_rank_0(view: PipelineView, exclude_frozen: bool) -> dict[str, Any] 
             "A pipeline with tensor parallelism cannot be saved as one state dict, because the engine does not know "
             "how to join the slices. Use save_checkpoint."
         )
+    comm.roll_call("what gathers a pipeline's weights, such as engine.module_state_dict")
     group, entries = ranks(), _entries_to_send(view, exclude_frozen)
     if dist.get_rank() != 0:
         for entry in entries:
@@ -42,7 +44,7 @@ def state_on_rank_0(view: PipelineView, exclude_frozen: bool) -> dict[str, Any] 
     return state
 
 
-def _ask(group: Any, rank: int) -> bytes:
+def _ask(group: comm.Group, rank: int) -> bytes:
     group.send(b"", rank)
     return group.recv(rank)
 
