@@ -157,7 +157,8 @@ def test_a_rank_frees_other_weights_sends_one_activation_and_pins_nothing():
     engine = split(model)
     assert storages.live_bytes() == sum(weight.nbytes for weight in engine.module.parameters())
     assert all(objects[name] is weight for name, weight in model.named_parameters())
-    assert engine.module.state_dict().keys() == {name for name, weight in objects.items() if not weight.is_meta}
+    held = engine.module.state_dict(keep_vars=True)
+    assert held.keys() == {name for name, weight in objects.items() if not weight.is_meta}
     batches = micro_batches(MICRO_BATCHES, shortest=200)
     if engine.stage_id == 0:
         message = engine.stages[0].forward(batches[0])

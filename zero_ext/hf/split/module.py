@@ -10,7 +10,7 @@ from torch import nn
 
 from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
-from zero_ext.hf.split import objectives
+from zero_ext.hf.split import objectives, own_saving
 from zero_ext.hf.split.forward import ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
@@ -40,6 +40,7 @@ class SplitModel(PipelineModule):
         self._ownership, self.placement, self.schedule_is_open = ownership, placement, schedule_is_open
         self.partition, self.v_shaped = ownership.partition, placement.v_shaped
         super().__init__(layers=[None] * sum(self.partition), num_stages=placement.ranks)
+        own_saving.guard(self.model, self)
         self.stages_per_rank = placement.stages_per_rank
 
     @property
@@ -95,6 +96,9 @@ class SplitModel(PipelineModule):
         self.parts = [sum(self.partition[:stage]) for stage in range(len(self.partition) + 1)]
         self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in self.placement.stages_of(self.stage_id)]
         self.activate_phase(0)
+
+    def _precompute_checkpointable_values(self) -> None:
+        """DeepSpeed has no list of layers to go through. Each stage chooses which of its own to recompute."""
 
     def _build(self) -> None:
         _mirror(self.model, self, set(self._ownership.anatomy.blocks.values()))

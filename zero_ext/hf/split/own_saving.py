@@ -18,12 +18,14 @@ from zero_ext.patching import patches_of
 _is_listing: ContextVar[bool] = ContextVar("is_listing", default=False)
 
 
-def guard(model: nn.Module, held: nn.Module, is_guarded: bool) -> None:
+def guard(model: nn.Module, held: nn.Module) -> None:
     """``model`` has given up the other ranks' weights, and ``held`` is the engine's module, which has the rest."""
     if not _absent(model):
         return
     held.register_state_dict_pre_hook(_refuse_state_dict)
-    for module in () if is_guarded else filter(_absent, model.modules()):
+    if "__reduce_ex__" in vars(model):  # from an earlier engine
+        return
+    for module in filter(_absent, model.modules()):
         module.register_state_dict_pre_hook(_refuse_state_dict)
         if hasattr(type(module), "save_pretrained"):
             patches_of(module).wrap(module, "save_pretrained", functools.partial(_save_given_weights, module))
