@@ -27,6 +27,13 @@ def read(model, wanted=lambda name: True):
     return model
 
 
+def in_memory(model):
+    from zero_ext.hf.deferred import Deferred
+
+    params = model.named_parameters()
+    return {name for name, param in params if not isinstance(param, Deferred) or param.held.kept is not None}
+
+
 def assert_same(model, expected):
     torch.testing.assert_close(dict(model.named_parameters()), dict(expected.named_parameters()), rtol=0, atol=0)
     torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
@@ -46,12 +53,11 @@ def test_the_weights_are_read_in_place_and_only_when_asked_for(tmp_path, kind, c
     stored(tmp_path, build(kind, **changes), max_shard_size="40KB")
     model = hf.from_pretrained(tmp_path, **options)
     params = list(model.parameters())
-    assert all(param.is_meta for param in params)
+    assert not in_memory(model)
     peak = allocations(lambda: read(model, lambda name: ".2." in name or ".3." in name)).peak
-    assert {name for name, param in model.named_parameters() if not param.is_meta} == {
-        name for name, _ in model.named_parameters() if ".2." in name or ".3." in name
-    }
-    assert peak < 1.5 * sum(param.nbytes for param in params if not param.is_meta)
+    wanted = {name: param for name, param in model.named_parameters() if ".2." in name or ".3." in name}
+    assert in_memory(model) == wanted.keys()
+    assert peak < 1.5 * sum(param.nbytes for param in wanted.values())
     assert_same(read(model), stock(tmp_path, **options))
     assert all(before is after for before, after in zip(params, model.parameters(), strict=True))
 
@@ -73,8 +79,8 @@ def test_a_head_that_is_stored_too_is_tied_if_it_is_equal(tmp_path, offset):
 def test_adapters_get_their_usual_initial_values(tmp_path, options):
     stored(tmp_path, build())
     model = with_lora(hf.from_pretrained(tmp_path), **options)
-    weights = [param for name, param in model.named_parameters() if "base_layer" in name]
-    assert all(param.is_meta != (options.get("init_lora_weights") == "pissa") for param in weights)
+    weights = {name for name, _ in model.named_parameters() if "base_layer" in name}
+    assert in_memory(model) & weights == (weights if options.get("init_lora_weights") == "pissa" else set())
     assert_same(read(copy.deepcopy(model)), with_lora(stock(tmp_path), **options))
 
 
@@ -96,15 +102,43 @@ def test_a_saved_adapter_and_new_tokens(tmp_path):
     assert_same(read(models[0]), models[1])
 
 
+def test_a_file_that_is_replaced_is_still_read_and_one_that_is_written_to_is_refused(tmp_path):
+    file, expected = stored(tmp_path, build()) / "model.safetensors", build()
+    early = hf.from_pretrained(tmp_path)
+    file.unlink()
+    stored(tmp_path, build(initializer_range=1.0))
+    late = hf.from_pretrained(tmp_path)
+    with file.open("r+b") as opened:
+        opened.seek(-4, 2)
+        opened.write(bytes(4))
+    assert_same(read(early), expected)
+    with pytest.raises(ZeroExtError, match="model.safetensors has been written to"):
+        read(late)
+
+
+def test_the_class_follows_from_the_config(tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = transformers.LlamaConfig(vocab_size=8, **sizes), transformers.CLIPVisionConfig(**sizes)
+    llava = transformers.LlavaForConditionalGeneration(transformers.LlavaConfig(text_config=text, vision_config=vision))
+    for options in ({}, {"config": llava.config}):
+        model = hf.from_pretrained(stored(tmp_path / "llava", llava), **options)
+        assert type(model) is type(llava)
+        assert_same(read(model), llava)
+    with pytest.raises(ValueError, match="AutoModelForCausalLM"):
+        hf.from_pretrained(stored(tmp_path / "vision", transformers.CLIPVisionModel(vision)))
+
+
 def test_bad_input_is_named(tmp_path, monkeypatch):
     folder = stored(tmp_path / "dense", build())
     with pytest.raises(ConfigError, match="takes no device_map"):
         hf.from_pretrained(folder, device_map="auto")
     model = hf.from_pretrained(folder)
-    with torch.no_grad():
-        model.lm_head.weight.zero_()
-    with pytest.raises(ZeroExtError, match="lm_head.weight was written to"):
-        read(model)
+    with pytest.raises(RuntimeError, match="incompatible tensor type"):  # torch gives the weight no say in this
+        torch.ones(1).data = model.lm_head.weight
+    with pytest.raises(ZeroExtError, match="lacks weights .*lm_head.weight"):
+        hf.from_pretrained(folder, vocab_size=7, ignore_mismatched_sizes=True)
     model.lm_head = torch.nn.Linear(3, 3, device="meta")
     with pytest.raises(ZeroExtError, match="lm_head.weight is on the meta device, and no file holds it"):
         read(model)

@@ -144,8 +144,9 @@ def defer(param: nn.Parameter, load: Callable[[], torch.Tensor]) -> None:
 def settle(tensor: Deferred, device: torch.device | str, dtype: torch.dtype) -> None:
     """Make it an ordinary parameter or tensor. Unread values go straight to ``device``, as ``dtype``."""
     values, gradient = tensor.held, tensor.grad
-    value = values.cast(device, dtype).read() if values.kept is None else values.kept.to(device, dtype)
-    become(tensor, _dressed_as(tensor, value.data))
+    if values.kept is None and (torch.device(device), dtype) != (tensor.device, tensor.dtype):
+        values = values.cast(device, dtype)
+    become(tensor, _dressed_as(tensor, values.keep().data.to(device, dtype)))
     vars(tensor).pop("_is_param", None)
     tensor.grad = None if gradient is None else gradient.to(device, dtype)
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import gc
-import importlib.util
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,18 +12,20 @@ import transformers
 from deepspeed.accelerator import get_accelerator
 from torch import nn
 from transformers.integrations import deepspeed as hf_deepspeed
+from transformers.models.auto import modeling_auto
 
 from zero_ext import patching
 from zero_ext.errors import ConfigError, ZeroExtError
-from zero_ext.hf import stored
+from zero_ext.hf import deferred, stored
 from zero_ext.memory import allocators
 
 _USE_STOCK = "Load the model with Transformers' own from_pretrained; initialize takes a loaded model too."
 _PLACING_ARGUMENTS = ("device_map", "quantization_config", "gguf_file", "state_dict", "distributed_config", "tp_plan")
+_HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
 def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwargs: Any) -> Any:
-    """The model that Transformers would load, with its parameters on the meta device. ``initialize`` reads them.
+    """The model that Transformers would load, with each weight left in its file until something needs its values.
 
     Args:
         name: a model on the hub or a folder, with single or sharded safetensors.
@@ -42,62 +43,77 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
         # With a ZeRO-3 config in force, Transformers would shard every weight over all ranks.
         patching.overridden(hf_deepspeed, _hf_deepspeed_config_weak_ref=None),
     ):
-        model, info = _build(name, model_class, output_loading_info=True, **kwargs)
-    if missing := sorted(info["missing_keys"]):
+        model, info = (model_class or _class_for(name, kwargs)).from_pretrained(
+            name, output_loading_info=True, **kwargs
+        )
+    if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise ZeroExtError(
             f"{os.fspath(name)} lacks weights that {type(model).__name__} needs: {', '.join(missing[:5])}{more}. "
             f"If they are to start from random values: {_USE_STOCK}"
         )
-    stored.record_origins(model, sources)
-    model.resize_token_embeddings = functools.partial(_resize_token_embeddings, model)
-    if importlib.util.find_spec("peft"):
-        from zero_ext.hf import adapter_init
-
-        adapter_init.watch_peft()
+    names = {param: key for key, param in model.named_parameters(remove_duplicate=False) if key in sources}
+    for param, key in names.items():
+        deferred.defer(param, functools.partial(sources[key].read, key))
     return (model, info) if wants_info else model
 
 
 def is_deferred(model: nn.Module) -> bool:
     """Whether ``model`` has weights that ``from_pretrained`` left for later."""
-    return bool(stored.unread(model))
+    return any(isinstance(param, deferred.Deferred) for param in model.parameters())
 
 
-def materialize(model: nn.Module, names: Iterable[str], device: torch.device | str) -> None:
-    """Put these parameters on ``device``, reading those that are on the meta device. Each stays the same object."""
-    params, unread = dict(model.named_parameters(remove_duplicate=False)), stored.unread(model)
-    wanted = {params[name]: name for name in names}
-    for param, name in wanted.items():
-        if param.is_meta and param not in unread:
-            raise ZeroExtError(
-                f"{name} is on the meta device, and no file holds it. If it was added to a model from "
-                f"zero_ext.hf.from_pretrained, create it on the CPU. Otherwise: {_USE_STOCK}"
-            )
-    # What examining the model has freed would otherwise stay resident beneath the weights.
-    gc.collect()
-    for allocator in allocators.present():
-        if isinstance(allocator, allocators.HostHeap):
-            allocator.clear()
-    stored.fill({param: unread[param] for param in wanted if param.is_meta}, device)
-    for param in wanted:
-        param.data = param.data.to(device)
+def materialize(
+    model: nn.Module, names: Iterable[str], device: torch.device | str, dtype: torch.dtype | None = None
+) -> None:
+    """Put these parameters and buffers on ``device`` one by one, the floating-point ones as ``dtype``.
+
+    Each stays the same object.
+    """
+    known = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    tensors = {known[name]: name for name in names}
+    if empty := [name for tensor, name in tensors.items() if tensor.is_meta]:
+        raise ConfigError(
+            f"{empty[0]} is on the meta device, and no file holds it. Create it on the CPU. For a model that one rank "
+            "cannot hold, use zero_ext.hf.from_pretrained."
+        )
+    if any(isinstance(tensor, deferred.Deferred) for tensor in tensors):
+        # What examining the model has freed would otherwise stay resident beneath the weights.
+        gc.collect()
+        for allocator in allocators.present():
+            if isinstance(allocator, allocators.HostHeap):
+                allocator.clear()
+    for tensor in _largest_first(tensors):
+        wanted = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
+        if isinstance(tensor, deferred.Deferred):
+            deferred.settle(tensor, device, wanted)
+        else:
+            tensor.data = tensor.data.to(device, wanted)
 
 
 def read_whole(model: nn.Module) -> None:
-    """For a model that is not split: read whatever has not been read, into host memory."""
-    stored.fill(stored.unread(model), "cpu")
+    """For a model that is not split: make all of its weights ordinary ones."""
+    for tensor in _largest_first([*model.parameters(), *model.buffers()]):
+        if isinstance(tensor, deferred.Deferred):
+            deferred.settle(tensor, tensor.device, tensor.dtype)
 
 
-def _build(name: str | os.PathLike, model_class: Any, **kwargs: Any) -> Any:
-    try:
-        return (model_class or transformers.AutoModelForCausalLM).from_pretrained(name, **kwargs)
-    except ValueError as error:
-        if model_class or "Unrecognized configuration class" not in str(error):
-            raise
-        try:
-            return transformers.AutoModelForImageTextToText.from_pretrained(name, **kwargs)
-        except ValueError:
-            raise error from None
+def _largest_first(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """The host holds a weight twice while it is read, so the large ones come while little else has been."""
+    return sorted(tensors, key=torch.Tensor.numel, reverse=True)
+
+
+def _class_for(name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
+    given, options = kwargs.get("config"), {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
+    base = transformers.PreTrainedConfig
+    config = given.to_dict() if isinstance(given, base) else base.get_config_dict(name, **options)[0]
+    for auto_class, model_types in (
+        (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+        (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+    ):
+        if config.get("model_type") in model_types or auto_class.__name__ in config.get("auto_map", ()):
+            return auto_class
+    return transformers.AutoModelForCausalLM  # it may know a class that the script registered, or else says why not
 
 
 def _load_headers(
@@ -117,12 +133,12 @@ def _load_headers(
     tensors = {key: tensor for file in checkpoint_files for key, tensor in stored.StoredFile(file).tensors().items()}
     sources.update(stored.find_sources(model, tensors, load_config.weight_mapping or []))
     _settle_ties(model, sources, tensors)
-    headers = {key: tensor.read(tensor.dtype, "meta") for key, tensor in tensors.items()}
+    headers = {key: tensor.header() for key, tensor in tensors.items()}
     result = stock(model, headers, None, dataclasses.replace(load_config, device_map={"": "meta"}), **kwargs)
     model._kernels_device = torch.device(get_accelerator().device_name())  # Transformers has no kernels for meta
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name in sources:
-            value = sources[name].read(buffer.dtype, "cpu")[name]
+            value = sources[name].read(name).to(buffer.dtype, copy=True)
             vars(value).update(vars(buffer))  # the mark that keeps Transformers from initialising it
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, value)
@@ -133,15 +149,7 @@ def _settle_ties(model: Any, sources: dict[str, stored.Source], tensors: dict[st
     """Where both names of a tied weight are stored, Transformers ties them only if their values are equal."""
     for target, origin in list(model.all_tied_weights_keys.items()):
         if target in sources and origin in sources:
-            key, _, tensor = sources[target].parts[0]
-            if torch.equal(*(part.file.read(part.key) for part in (tensor, sources[origin].parts[0][2]))):
-                del sources[target], tensors[key]
+            if torch.equal(sources[target].read(target), sources[origin].read(origin)):
+                del tensors[sources.pop(target).parts[0][0].key]
             else:
                 del model.all_tied_weights_keys[target]
-
-
-def _resize_token_embeddings(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """New rows are drawn from the old rows' values, so every rank reads the embeddings for this."""
-    for module in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
-        read_whole(module)
-    return type(model).resize_token_embeddings(model, *args, **kwargs)

@@ -15,7 +15,9 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
+from zero_ext.hf import loading
 from zero_ext.hf.budget import choose_layout
+from zero_ext.hf.deferred import Deferred
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.split import absent, earlier
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
@@ -127,17 +129,9 @@ def _check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSetti
 
 
 def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> None:
-    buffers = [tensor for tensor in names if not isinstance(tensor, torch.nn.Parameter)]
-    if unread := [name for tensor, name in names.items() if tensor.is_meta and isinstance(tensor, torch.nn.Parameter)]:
-        from zero_ext.hf import loading
-
-        loading.materialize(model, unread, device)
-    for buffer in buffers:
-        if buffer.is_meta:
-            raise ConfigError(
-                f"The buffer {names[buffer]} is on the meta device. Build the model with zero_ext.hf.from_pretrained."
-            )
-        buffer.data = buffer.data.to(device)
+    """The engine casts and moves the parameters that are loaded already."""
+    loaded = {weight for weight in model.parameters() if not (weight.is_meta or isinstance(weight, Deferred))}
+    loading.materialize(model, [name for tensor, name in names.items() if tensor not in loaded], device)
 
 
 def _guard_stored_results(ownership: Ownership, stages: set[int]) -> None:
