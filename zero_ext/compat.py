@@ -92,6 +92,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
         "torch:Tensor": "_base _make_subclass _make_wrapper_subclass _version",
         "torch.nn:Module": "_compiled_call_impl _forward_hooks",
+        "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
         "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     },
     # Only some releases or builds have these, and the code does without.

@@ -28,7 +28,6 @@ from tests.hf.split.support import (
 )
 from tests.hf.split.tiny_models import WIDTH, micro_batches, tiny
 from zero_ext.pipe.plan.schedules import SCHEDULES
-from zero_ext.pipe.runtime import backward
 
 llama = partial(tiny, "llama", tie_word_embeddings=True)
 
@@ -56,7 +55,7 @@ def test_schedules_checkpointing_and_adapters():
 
     engine = assert_trains_alike(partial(adapted, layers_to_transform=[3]), zero(1), partition=[3, 1])
     assert list(engine.stages[0].layers) == [[0, 1, 2], [3]][engine.stage_id]
-    with mock.patch.object(backward, "run_backward", wraps=backward.run_backward) as run:
+    with mock.patch.object(torch.autograd, "backward", wraps=torch.autograd.backward) as run:
         engine.train_batch(iter(micro_batches(MICRO_BATCHES)))
     assert run.called == (engine.stage_id == 1)
 

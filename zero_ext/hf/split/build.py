@@ -47,7 +47,7 @@ def split_arguments(
     with shards:
         with failures.together(), _explained(model):
             anatomy = Anatomy(model)
-            survey = split.survey if split else Survey(model, device, dtype)
+            survey = split.survey if split else Survey(model, device, dtype, _autocast_dtype(parsed, device))
         _check_depth(len(anatomy.layers), settings)
         if split:
             schedule, placement, partition = settings.schedule or split.schedule, split.placement, split.partition
@@ -73,7 +73,6 @@ def split_arguments(
         if tensor not in mine:
             absent.give_up(tensor, name, dtype)
     earlier.remember(model, survey, schedule, placement, partition)
-    _guard_stored_results(ownership, stages)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
     return {"model": SplitModel(ownership, placement, schedule_is_open)}, settings
@@ -120,6 +119,12 @@ def _engine_dtype(parsed: Any) -> torch.dtype | None:
     )
 
 
+def _autocast_dtype(parsed: Any, device: torch.device) -> torch.dtype | None:
+    if not parsed.torch_autocast_enabled:
+        return None
+    return parsed.torch_autocast_dtype or torch.get_autocast_dtype(device.type)
+
+
 def _check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
     """What the engine would refuse later, when the model has already lost the other ranks' weights."""
     schedule, zero_stage = support.schedule_for(placement, settings), int(parsed.zero_optimization_stage)
@@ -132,16 +137,6 @@ def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> N
     """The engine casts and moves the parameters that are loaded already."""
     loaded = {weight for weight in model.parameters() if not (weight.is_meta or isinstance(weight, Deferred))}
     loading.materialize(model, [name for tensor, name in names.items() if tensor not in loaded], device)
-
-
-def _guard_stored_results(ownership: Ownership, stages: set[int]) -> None:
-    """Where another rank's block leaves a result, this rank must not find a default and compute with that."""
-    for name in ownership.survey.stored:
-        block = next((block for block in ownership.anatomy.blocks if name.startswith(f"{block}.")), None)
-        if block is not None and not any(ownership.runs_on(block, stage) for stage in stages):
-            owner, _, attribute = name.rpartition(".")
-            absent.give_up(guard := torch.empty(()), name, None)
-            vars(ownership.anatomy.model.get_submodule(owner))[attribute] = guard
 
 
 @contextmanager

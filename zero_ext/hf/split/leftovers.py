@@ -126,9 +126,7 @@ class Leftovers(ExitStack):
                 inner = self.enter_context(shown(holder, key, {} if kind == "dict" else []))
             holder = inner
         if isinstance(holder, Mapping) or type(path[-1]) is int:
-            own = read(holder, path[-1])
-            if not (isinstance(own, torch.Tensor) and own.is_meta):  # another stage's buffer raises by itself
-                self.enter_context(shown(holder, path[-1], value))
+            self.enter_context(shown(holder, path[-1], value))
 
     def _encode(self, value: Any) -> Any:
         if value is None or isinstance(value, int | float | str):

@@ -28,9 +28,8 @@ class Survey:
     """Every rank makes the same survey, and comes to the same verdict."""
 
     def __init__(
-        self, model: Any, device: torch.device, dtype: torch.dtype | None, autocast: torch.dtype | None = None
+        self, model: Any, device: torch.device, dtype: torch.dtype | None, autocast: torch.dtype | None
     ) -> None:
-        self.stored: set[str] = set()
         self._model, self._device, self._dtype, self._autocast = model, device, dtype, autocast
         try:
             with self._trial():
@@ -93,7 +92,7 @@ class Survey:
                 raise SplitError(problem)
         with self._trial(), torch.no_grad():
             outputs = self._run_stages(self._copy(), stages)
-        results, self._expected = self._expected, []
+        results, self._expected, self._model = self._expected, [], None  # the model keeps its survey
         for got, expected in zip(itertools.chain(*map(_results, outputs)), itertools.chain(*results), strict=True):
             room = _TOLERANCE * torch.finfo(self._autocast or self._dtype or expected.dtype).eps
             room *= float(expected.nan_to_num().abs().max())

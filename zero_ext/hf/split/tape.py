@@ -16,9 +16,10 @@ from typing import Any
 import torch
 
 from zero_ext.hf.split import values
-from zero_ext.hf.split.absent import StandIn, become
+from zero_ext.hf.split.absent import StandIn
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.values import Arguments
+from zero_ext.hf.swapping import become
 
 
 @dataclass(eq=False)

@@ -47,7 +47,10 @@ def read(holder: Any, key: Any) -> Any:
 
 
 def version_of(value: Any) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    if not isinstance(value, torch.Tensor):
+        return 0
+    with torch._C.DisableTorchFunctionSubclass():  # another stage's buffer would refuse
+        return 0 if value.is_inference() else value._version
 
 
 class Snapshot:
