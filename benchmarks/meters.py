@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import Skipped
@@ -25,6 +26,15 @@ def active_gpu_bytes(which: str = "current") -> int:
     if which == "current":
         torch.empty(1, device="cuda")  # only an allocation makes the allocator look at what the streams have passed
     return torch.cuda.memory_stats()[f"active_bytes.all.{which}"]
+
+
+class HostMeter(ByteMeter):
+    """Also counts the shards within the DTensors that FSDP2 computes with."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented  # torch then unwraps them, and comes back with the shards
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
 
 class GpuMeter:
@@ -52,7 +62,7 @@ def metered() -> Iterator[ByteMeter | GpuMeter]:
         if on_gpu():
             yield GpuMeter()
         else:
-            with ByteMeter() as meter:
+            with HostMeter() as meter:
                 yield meter
     finally:
         gc.enable()
@@ -75,25 +85,40 @@ def live_tensor_bytes() -> int:
     """Of all this rank's tensors. Those that wrap others, as FSDP's do, or that lie on the meta device have none."""
     gc.collect()
     settle()
-    if on_gpu():
-        return active_gpu_bytes()
+    return active_gpu_bytes() if on_gpu() else sum(bytes_by_storage(_live_tensors()).values())
+
+
+def _live_tensors() -> list[torch.Tensor]:
     tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
     with torch._C.DisableTorchFunction():
-        tensors += [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
-    return sum(bytes_by_storage(tensors).values())
+        return tensors + [tensor.grad for tensor in tensors if tensor.is_leaf and tensor.grad is not None]
 
 
-def storage_peak(action: Callable[[], Any]) -> int:
-    """Unlike the profiler, this sees the frees that gloo makes on its own threads."""
-    if on_gpu():
-        return allocator_peak(action)
-    with ByteMeter() as meter:
-        action()
-    return meter.peak
+class Footprint:
+    """Counts every tensor that is made after it, but slows only the work that it is asked to measure."""
+
+    def __init__(self) -> None:
+        gc.collect()
+        settle()
+        self._earlier: Any = active_gpu_bytes() if on_gpu() else bytes_by_storage(_live_tensors())
+
+    def peak_of(self, action: Callable[[], Any]) -> int:
+        """What is there when ``action`` starts is followed too, as it is freed or resized."""
+        gc.collect()
+        settle()
+        if on_gpu():
+            torch.cuda.reset_peak_memory_stats()
+            action()
+            return active_gpu_bytes("peak") - self._earlier
+        meter = HostMeter()
+        meter.count([each for each in _live_tensors() if not bytes_by_storage(each).keys() <= self._earlier.keys()])
+        with meter:
+            action()
+        return meter.peak
 
 
 def allocator_peak(action: Callable[[], Any]) -> int:
-    """Unlike ``metered``, this sees storages that are resized in place, as FSDP's are."""
+    """Unlike the meters, this sees the scratch space of kernels, but not what gloo frees on its own threads."""
     if on_gpu():
         meter = GpuMeter()
         action()

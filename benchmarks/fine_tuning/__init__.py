@@ -12,7 +12,7 @@ from benchmarks.fine_tuning import contenders
 from benchmarks.fine_tuning.contenders import Contender, Step
 from benchmarks.fine_tuning.workload import Shape, Workload
 from benchmarks.measure import check_losses, on_gpu, ratio, take_turns, worst
-from benchmarks.meters import allocator_peak, live_tensor_bytes, storage_peak
+from benchmarks.meters import Footprint
 from benchmarks.pipeline import compare
 from benchmarks.suites import Row
 from zero_ext import comm
@@ -25,6 +25,15 @@ QUICK = Shape(layers=6, width=128, words=2048, length=128)
 # In multiples of a rank's even share of the weights, their gradients and Adam's state.
 BUDGETS = (1.336, 1.53, 1.72)
 ZERO_3, ZERO_1_CHECKPOINTED = Contender("stock", 3), Contender("stock", 1, checkpointing=True)
+PEERS = (
+    ZERO_3,
+    Contender("stock", 3, scaled=True),
+    Contender("stock", 3, scaled=True, checkpointing=True),
+    Contender("stock", 1),
+    ZERO_1_CHECKPOINTED,
+    Contender("fsdp"),
+    Contender("fsdp", checkpointing=True),
+)
 
 
 def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
@@ -55,19 +64,16 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
 def _field(workload: Workload, multiples: tuple[float, ...]) -> list[Contender]:
     share = 16 * workload.weights / workload.stages
     budgets = [int(float(f"{multiple * share:.2g}")) for multiple in multiples]
-    others = [ZERO_3, Contender("stock", 1), ZERO_1_CHECKPOINTED, Contender("fsdp")]
-    return [*others, *(Contender("zero_ext", budget=budget) for budget in (None, *reversed(budgets)))]
+    return [*PEERS, *(Contender("zero_ext", budget=budget) for budget in (None, *reversed(budgets)))]
 
 
 def _build_and_meter(contender: Contender, workload: Workload) -> tuple[Step, Row] | None:
     """The peak counts the weights, the gradients and the optimizer's state, which a first, short step creates."""
-    before, losses = live_tensor_bytes(), []
-    peak_of = allocator_peak if contender.engine == "fsdp" else storage_peak  # FSDP resizes storages in place
+    footprint, losses = Footprint(), []
     try:
         step = contenders.build(contender, workload)
         losses.append(step(workload.short_batches))
-        resident = live_tensor_bytes() - before
-        peak = resident + peak_of(lambda: losses.append(step(workload.batches)))
+        peak = footprint.peak_of(lambda: losses.append(step(workload.batches)))
     except (zero_ext.ConfigError, Skipped) as refusal:
         events.tell("notes", f"{contender.name} is left out. {refusal}")
         return None

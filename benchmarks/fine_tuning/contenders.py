@@ -20,19 +20,29 @@ Step = Callable[[list[Batch]], float]  # of the whole job's micro-batches; gives
 
 _CLIPPING = 1.0
 _BUCKET = 1_000_000  # DeepSpeed's default holds 500 million elements, which is meant for a far larger model
+# ZeRO-3's default limits, in elements. They keep the whole of a small model gathered, as they could not a large one.
+_ZERO_3_LIMITS = {
+    "stage3_max_live_parameters": 1e9,
+    "stage3_max_reuse_distance": 1e9,
+    "stage3_prefetch_bucket_size": 5e7,
+    "stage3_param_persistence_threshold": 1e5,
+}
+_LARGE_MODEL = 8e9
 
 
 class Contender(NamedTuple):
     engine: str
     zero_stage: int | None = None
     checkpointing: bool = False
+    scaled: bool = False  # ZeRO-3 gathers the same share of the model as it would of a large one
     budget: int | None = None
 
     @property
     def name(self) -> str:
         if self.engine == "zero_ext":
             return "zero_ext pipeline" + (f", {self.budget / 1e6:g} MB" if self.budget else "")
-        return f"stock ZeRO-{self.zero_stage}{', checkpointing' * self.checkpointing}" if self.zero_stage else "FSDP2"
+        engine = f"stock ZeRO-{self.zero_stage}" if self.zero_stage else "FSDP2"
+        return engine + ", scaled" * self.scaled + ", checkpointing" * self.checkpointing
 
     def fields(self) -> dict[str, Any]:
         return {"contender": self.name, **self._asdict()}
@@ -47,7 +57,7 @@ def build(contender: Contender, workload: Workload) -> Step:
     # A pipeline engine leaves its grid in a global, which engines without a pipeline would take for their own.
     without_grid = overridden(groups, mpu=None)
     with overridden(groups, mpu=None):
-        return without_grid(_zero(model, contender.zero_stage)) if contender.zero_stage else _fsdp(model)
+        return without_grid(_zero(model, workload, contender)) if contender.zero_stage else _fsdp(model)
 
 
 def _optimizer(model: Any) -> torch.optim.Optimizer:
@@ -74,10 +84,12 @@ def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
     return lambda batches: engine.train_batch(iter(batches[engine.grid.data_parallel_id :: replicas])).item()
 
 
-def _zero(model: Any, stage: int) -> Step:
-    engine = deepspeed.initialize(
-        model=model, optimizer=_optimizer(model), config=_config(MICRO_BATCHES_PER_RANK, stage)
-    )[0]
+def _zero(model: Any, workload: Workload, contender: Contender) -> Step:
+    config = _config(MICRO_BATCHES_PER_RANK, contender.zero_stage)
+    if contender.scaled:
+        share = min(workload.weights / _LARGE_MODEL, 1)
+        config["zero_optimization"] |= {key: round(limit * share) for key, limit in _ZERO_3_LIMITS.items()}
+    engine = deepspeed.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
 
     def backward(loss: torch.Tensor) -> None:
         engine.backward(loss * MICRO_BATCHES_PER_RANK)  # the engine takes their mean

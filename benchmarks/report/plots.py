@@ -95,7 +95,7 @@ def _bars(axes: Axes, rows: list[Row], field: str, label: str, factor: float) ->
 
 def _time_against_memory(result: dict[str, Any]) -> Figure:
     """Whiskers show the quartiles. A line joins the pipeline's budgets."""
-    figure = Figure(figsize=(8.4, 4.4), layout="constrained")
+    figure = Figure(figsize=(8.4, 5), layout="constrained")
     axes = figure.subplots()
     for engine, rows in _grouped(result["rows"], lambda row: row["engine"]).items():
         rows, ours = sorted(rows, key=lambda row: row["budget"] or float("inf")), engine == "zero_ext"
@@ -104,11 +104,13 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
         axes.plot(peaks, seconds, "o-" if ours else "s", color=COLOURS[engine], label=label[engine])
         for index, (row, peak, time) in enumerate(zip(rows, peaks, seconds, strict=True)):
             axes.vlines(peak, *(each / 1e3 for each in row["ms_quartiles"]), color=COLOURS[engine], linewidth=1)
-            name = row["contender"].removeprefix("stock ")
-            name = name if not ours else f"{row['budget'] * _MEGABYTES:g} MB" if row["budget"] else "no budget"
-            above = 9 if not ours or index % 2 == 0 else -16  # neighbours on the line take turns
-            axes.annotate(name, (peak, time), (0, above), textcoords="offset points", ha="center", fontsize=9)
-    axes.margins(x=0.15, y=0.3)
+            if ours:
+                name = f"{row['budget'] * _MEGABYTES:g} MB" if row["budget"] else "no budget"
+                offset, place = (0, -13 if index % 2 else 13), "center"  # neighbours on the line take turns
+            else:
+                name, offset, place = row["contender"].removeprefix("stock "), (7, 0), "left"
+            axes.annotate(name, (peak, time), offset, textcoords="offset points", ha=place, va="center", fontsize=9)
+    axes.margins(x=0.15, y=0.15)
     axes.set(xlabel="peak tensor memory on the worst rank (MB)", ylabel="step time (s)", ylim=(0, None))
     axes.legend(loc="lower center", ncols=3, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)

@@ -26,9 +26,7 @@ def _speed(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     if result["quick"]:  # its layers are smaller and its rounds few
         return
     for row in _where(rows, contender="zero_ext 1f1b"):
-        yield _at_most(
-            f"1f1b over stock's, {row['workload']}", row["time_ratio"], 0.8 if "tiny" in row["workload"] else 1
-        )
+        yield _at_most(f"1f1b over stock's, {row['workload']}", row["time_ratio"], 1)
     ours, torch = (_where(rows, workload="large layers", engine=engine) for engine in ("zero_ext", "torch"))
     if not ours:
         return

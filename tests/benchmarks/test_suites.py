@@ -5,18 +5,24 @@ import json
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 from benchmarks import BenchmarkError, Skipped, resume, soak, step_hook, weights
 from benchmarks.launch.rank import setting
-from benchmarks.meters import metered
+from benchmarks.meters import Footprint, metered, settle
 from benchmarks.pipeline import compare, contenders, depth, hugging_face, memory, speed, workloads, zero
 from benchmarks.report import plots, tables
 from benchmarks.report.targets import judge
 from tests.harness import device, on_ranks, run_ranks
 from tests.pipe.trial import require_exact_stock, skipped_where_lacking
+from zero_ext import PipelineEngine, comm, hf
+
+WASTE = 10**8
 
 
 def as_result(suite, rows):
+    comm.select_device(None)  # as the command's ranks do
     result = {"status": "done", "reason": None, "quick": False, "setting": setting(emulated=True), "notes": []}
     result["rows"] = list(rows)
     return json.loads(json.dumps({**result, "targets": judge(suite, result)}))
@@ -50,11 +56,12 @@ def test_speed_and_memory(tmp_path):
     losses = named(timed, "losses", "large layers")
     assert {"stock 1f1b", "torch zbv", "zero_ext 1f1b", "zero_ext v_half, overlap", "limit"} <= set(losses)
     assert all(row["ms_quartiles"][0] <= row["ms"] <= row["ms_quartiles"][1] for row in timed["rows"])
-    assert [target["at_most"] for target in timed["targets"]] == [1, 0.8, 1.08, 1]
+    ratios = [named(timed, "time_ratio", size)["zero_ext 1f1b"] for size in ("large layers", "tiny layers")]
+    assert [(target["figure"], target["met"]) for target in timed["targets"][:2]] == [(r, r <= 1) for r in ratios]
     peaks, held = (named(counted, field, "large activations") for field in ("peak_bytes", "held_bytes"))
     assert peaks["zero_ext 1f1b"] < min(peaks["stock 1f1b"], peaks["torch 1f1b"])
     assert held["zero_ext 1f1b"] < 10_000 < held["stock 1f1b"]
-    assert [target["at_most"] for target in counted["targets"]] == [1.05]
+    assert [target["met"] for target in counted["targets"]] == [True]
     assert_reported(tmp_path, suites[0])
     assert (tmp_path / "pipeline.png").exists()
 
@@ -99,6 +106,46 @@ def test_the_meter_counts_nothing_for_the_weights_of_other_stages():
         assert meter.peak == meter.live == own.nbytes < absent.untyped_storage().nbytes()
 
 
+@on_ranks(2)
+def test_one_meter_is_right_for_what_zero_and_fsdp_do():
+    unit = 2**20
+
+    def peak_of(action):
+        return footprint.peak_of(action) / unit
+
+    earlier, footprint = torch.empty(unit), Footprint()
+    held = [torch.zeros(unit, dtype=torch.uint8)]
+
+    def replace():
+        held.clear()
+        held.append(torch.zeros(2 * unit, dtype=torch.uint8))
+
+    def leave_to_gloo():
+        for _ in range(5):
+            dist.all_reduce(torch.zeros(unit, dtype=torch.uint8), async_op=True)
+            settle()
+
+    assert peak_of(earlier.zero_) == 1
+    assert peak_of(replace) == 2
+    assert 3 <= peak_of(leave_to_gloo) < 4.1  # a thread may be late with one buffer, but not with all five
+
+    footprint = Footprint()
+    layer = fully_shard(torch.nn.Linear(512, 512, bias=False), mesh=init_device_mesh("cpu", (2,)))
+    layer.unshard()
+    whole = layer.weight.detach()
+    layer.reshard()
+    assert peak_of(lambda: torch.zeros_like(layer.weight)) == pytest.approx(1, abs=0.01)  # two shards
+
+    def grow_in_place():
+        whole.untyped_storage().resize_(unit)
+        whole.zero_()
+        whole.untyped_storage().resize_(0)
+        torch.zeros(unit, dtype=torch.uint8)
+
+    assert peak_of(grow_in_place) == pytest.approx(1.5, abs=0.01)
+    assert peak_of(layer.unshard) >= 2.5  # the shard, the buffer that it is gathered in, and the whole weight
+
+
 def sharded_pipelines():
     zero.QUICK_SIZE = zero.SIZE_ON_GPU = (64, 2)
     wanted = ("zero_ext ZeRO-0", "zero_ext ZeRO-3", "zero_ext ZeRO-3, reduce step", "torch with FSDP2")
@@ -114,6 +161,7 @@ def test_zero_stages(tmp_path):
     size = 4 * sum(parameter.nbytes for parameter in workloads.Transformer(64).parameters())
     assert state["zero_ext ZeRO-0"] == pytest.approx(4 * size, rel=0.05)  # with gradients and Adam's two moments
     assert 2 * size <= state["zero_ext ZeRO-3"] < 0.7 * state["zero_ext ZeRO-0"]
+    assert 2 * size <= state["torch with FSDP2"] < state["zero_ext ZeRO-0"]
     assert_reported(tmp_path, {"zero": result})
 
 
@@ -137,16 +185,36 @@ def test_a_hugging_face_model(tmp_path):
     assert_reported(tmp_path, {"hugging_face": result})
 
 
+def wasteful(function, applies=lambda *_: True):
+    def call(*args, **kwargs):
+        if applies(*args):
+            torch.ones(WASTE, dtype=torch.uint8, device="cpu")
+        return function(*args, **kwargs)
+
+    return call
+
+
 def host_memory():
-    resume.QUICK_WIDTH, weights.QUICK_LAYERS_PER_RANK = 16, 1
+    resume.QUICK_WIDTH, weights.QUICK_LAYERS_PER_RANK, weights.FILE_BYTES = 16, 1, WASTE // 2
     weights.SIZES = {"hidden_size": 24, "intermediate_size": 24, "vocab_size": 64, "num_attention_heads": 2}
+    hf.save_pretrained = wasteful(hf.save_pretrained, lambda engine, *_: isinstance(engine, PipelineEngine))
+    PipelineEngine.load_checkpoint = wasteful(PipelineEngine.load_checkpoint)
     return {"weights": as_result("weights", weights.run(quick=True)), "resume": as_result("resume", resume.run(True))}
 
 
-def test_loading_saving_and_resuming():
+def test_loading_saving_and_resuming_show_the_memory_that_a_pipeline_was_made_to_waste():
     suites = run_ranks(2, host_memory)[0]
-    assert [len(suite["rows"]) for suite in suites.values()] == [7, 6]
-    assert [[target["at_most"] for target in suite["targets"]] for suite in suites.values()] == [[1.25] * 4, [2]]
+    saved, resumed = suites.values()
+    verdicts = {target["what"].rpartition(", ")[2]: target["met"] for target in saved["targets"]}
+    assert (verdicts["save from ZeRO-3"], verdicts["save from a pipeline"]) == (True, False)
+    shares = [named(saved, "unit_bytes", f"load bfloat16 files as {dtype}") for dtype in ("float32", "bfloat16")]
+    assert shares[0]["zero_ext"] == pytest.approx(2 * shares[1]["zero_ext"], rel=0.01)
+
+    wasted = [row["contender"] for row in resumed["rows"] if row["peak_bytes"] > 0.9 * WASTE]
+    assert wasted == ["resumed as 2x1 ZeRO-0", "resumed as 1x2 ZeRO-3"]
+    assert named(resumed, "state_bytes", "2x1 ZeRO-1")["exported"] == resume.LAYERS * (16 * 16 + 16) * 4
+    (target,) = resumed["targets"]
+    assert not target["met"] and any(f"({name})" in target["what"] for name in wasted)
     assert "resumed as 2x1 ZeRO-0" in tables.page(suites)
 
 

@@ -2,7 +2,7 @@
 
 import gc
 
-from benchmarks.meters import allocator_peak, live_tensor_bytes, storage_peak
+from benchmarks.meters import Footprint, allocator_peak, live_tensor_bytes
 
 
 class PeakMeter:
@@ -10,9 +10,10 @@ class PeakMeter:
 
     def __init__(self, with_collectives=False):
         """The profiler also sees the scratch space of kernels, but misses what gloo frees after a collective."""
-        self._peak_of = storage_peak if with_collectives else allocator_peak
         gc.freeze()  # so that a census has few objects to go through
-        self._before = live_tensor_bytes()
+        self._before, self._footprint = live_tensor_bytes(), Footprint() if with_collectives else None
 
     def peak_of(self, action):
-        return live_tensor_bytes() - self._before + self._peak_of(action)
+        if self._footprint:
+            return self._footprint.peak_of(action)
+        return live_tensor_bytes() - self._before + allocator_peak(action)
