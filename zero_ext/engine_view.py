@@ -92,6 +92,7 @@ class StockPipelineEngine(Engine, Protocol):
 
     data_iterator: Any
     batch_fn: Any
+    loss: Any
     agg_train_loss: torch.Tensor
     agg_additional_losses: dict[str, torch.Tensor] | None
     summary_events: list[tuple[str, float, int]]

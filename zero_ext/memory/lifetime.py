@@ -11,14 +11,14 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import debug
 from torch.utils._pytree import tree_map_only
 
-from zero_ext.engine_view import Engine
+from zero_ext.engine_view import Engine, StockPipelineEngine
 from zero_ext.patching import patches_of
 
 _OWNED_HOOKS = "_zero_ext_gradient_hooks"
@@ -72,12 +72,13 @@ def forget_unfinished_forwards(engine: Engine) -> None:
         stack[:] = [entry for entry in stack if id(entry) not in submodules]
 
 
-def forget_finished_graphs(engine: Any) -> None:
+def forget_finished_graphs(engine: Engine) -> None:
     """Call after an optimizer step. A stock pipeline keeps its last outputs, whose graphs lead back to the engine."""
     if (buffers := vars(engine).get("pipe_buffers")) and buffers["outputs"]:
         buffers["outputs"][:] = _detached(buffers["outputs"])
         if "loss" in vars(engine):
-            engine.loss = _detached(engine.loss)
+            pipeline = cast(StockPipelineEngine, engine)
+            pipeline.loss = _detached(pipeline.loss)
 
 
 def forget_model(engine: Engine) -> None:

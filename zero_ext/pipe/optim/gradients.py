@@ -33,8 +33,6 @@ def tied_across_ranks(engine: Any) -> list[tuple[Any, Any]]:
 class WholeGradients:
     """One step under ZeRO-0 or ZeRO-1: gradients add up on each rank, and are reduced once at the end."""
 
-    has_collectives_in_passes = False  # if true, each pass runs within ``around_pass``
-
     def __init__(self, engine: Any) -> None:
         self._engine = engine
         self._keeps_books = (
@@ -49,11 +47,11 @@ class WholeGradients:
     def whole_step(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def around_pass(self, action: Any, stage: Any, graph: Any) -> AbstractContextManager[None]:
+        return nullcontext()
+
     def backward(self, run: Callable[[float], None], scale: float) -> None:
-        if self._keeps_books:
-            with backward_pass(self._engine):
-                run(scale)
-        else:
+        with backward_pass(self._engine) if self._keeps_books else nullcontext():
             run(scale)
 
     def scaled(self, loss: torch.Tensor) -> torch.Tensor:

@@ -140,10 +140,7 @@ class Executor:
             self._agree_with_peers()
         self._clock.begin(_ACTIVITIES[kind], index, micro_batch)
         work = self._forward if kind is F else self._backward
-        if step.gradients.has_collectives_in_passes:
-            with step.gradients.around_pass(action, wiring.stages[index], graph):
-                self._attempt(has_peers, work, routed, graph)
-        else:
+        with step.gradients.around_pass(action, wiring.stages[index], graph):
             self._attempt(has_peers, work, routed, graph)
 
     def _fail_if_interrupted(self) -> None:
