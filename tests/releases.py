@@ -1,6 +1,7 @@
-"""Runs tests on other releases than the installed ones: ``python -m tests.releases [--older | --hf] [PYTEST ARGS]``.
+"""Runs tests on other releases than the installed ones: ``python -m tests.releases [--on REQUIREMENT] [PYTEST ARGS]``.
 
-By default it runs them on each supported DeepSpeed release. The releases run side by side.
+By default, the tests marked ``quick`` run on the oldest DeepSpeed, and those marked ``hf_releases`` run beside them on
+the oldest Transformers, PEFT and TRL.
 """
 
 import argparse
@@ -12,8 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from zero_ext import hf
 
-RELEASES = ("0.18.9", "0.19.9", "0.20.4")
-OLDEST_HF = [f"{name}=={release}" for name, release in hf.OLDEST.items()]
+OLDEST = {
+    "quick": ["deepspeed==0.18.9"],
+    "hf_releases": [f"{name}=={release}" for name, release in hf.OLDEST.items()],
+}
 
 
 def passes_on(requirements, pytest_arguments):
@@ -31,15 +34,10 @@ def passes_on(requirements, pytest_arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--older", action="store_true", help="leave out the newest DeepSpeed release")
-    add("--hf", action="store_true", help="run the tests marked hf_releases on the oldest Transformers, PEFT and TRL")
+    parser.add_argument("--on", action="append", help="a release to run all the tests on, such as deepspeed==0.20.3")
     args, rest = parser.parse_known_args()
-    if args.hf:
-        sets, rest = [OLDEST_HF], ["-m", "hf_releases", *rest]
-    else:
-        sets = [(f"deepspeed=={release}",) for release in (RELEASES[:-1] if args.older else RELEASES)]
+    runs = [(args.on, rest)] if args.on else [(each, ["-m", marker, *rest]) for marker, each in OLDEST.items()]
     with ThreadPoolExecutor() as pool:
-        outcomes = list(pool.map(passes_on, sets, [rest] * len(sets)))
-    failed = [" ".join(requirements) for requirements, passed in zip(sets, outcomes, strict=True) if not passed]
+        outcomes = list(pool.map(lambda run: passes_on(*run), runs))
+    failed = [" ".join(requirements) for (requirements, _), passed in zip(runs, outcomes, strict=True) if not passed]
     sys.exit(f"Failed on {', '.join(failed)}" if failed else 0)

@@ -31,3 +31,7 @@ def library():
             subprocess.run([*command, f"-L{torch}/lib", "-lc10", "-ltorch_cpu"], check=True)
             draft.replace(path)
     return path
+
+
+if __name__ == "__main__":
+    library()
