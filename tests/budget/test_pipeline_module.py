@@ -100,7 +100,7 @@ def test_the_peak_is_predicted_and_kept_as_batches_grow():
 def test_a_refusal_names_the_smallest_budget():
     with pytest.raises(zero_ext.ConfigError, match="cannot be met") as refusal:
         train(build("1MB", "zbv"), 128)
-    smallest, meter = zero_ext.config.values.parse_bytes(smallest_in(refusal)), PeakMeter()
+    smallest, meter = zero_ext.config.parse_bytes(smallest_in(refusal)), PeakMeter()
     engine = build(smallest, "zbv")
     assert all(meter.peak_of(lambda: train(engine, 128)) <= smallest for _ in range(2))
     with pytest.raises(zero_ext.ConfigError, match="cannot be met"):

@@ -6,15 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zero_ext.config.values import parse_bytes
-from zero_ext.pipe.plan import report, search
-from zero_ext.pipe.plan.costs import Block, Link, StageCost, ladder_of
-from zero_ext.pipe.plan.partition import ModelCost, Part, best_partition, plan_of
+from zero_ext.config import parse_bytes
+from zero_ext.pipe.budget.planner import report, search
+from zero_ext.pipe.budget.planner.costs import Block, Link, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.partition import ModelCost, Part, best_partition, plan_of
+from zero_ext.pipe.budget.planner.search import Job, Mode
+from zero_ext.pipe.budget.planner.sizes import Measurements, Size
+from zero_ext.pipe.budget.planner.state import Training, Weights
 from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, placement_for
-from zero_ext.pipe.plan.search import Job, Mode
 from zero_ext.pipe.plan.simulator import simulate
-from zero_ext.pipe.plan.sizes import Measurements, Size
-from zero_ext.pipe.plan.state import Training, Weights
 
 MB = 10**6
 LAYER = Block(1.0, 1.0, 1.0, input=MB, saved=20 * MB, peak=25 * MB, deferred=15 * MB, may_recompute=True)
@@ -59,7 +59,7 @@ def test_a_plan_fits_with_the_fewest_recomputed_layers_or_names_a_budget_that_do
         assert max(rank.peak for rank in plan.ranks) < megabytes * MB
         assert plan_within(megabytes * MB * 1.5).seconds <= plan.seconds * 1.05
     else:
-        smallest = parse_bytes(report.smallest_budget(plan, job([megabytes * MB] * ranks)))
+        smallest = parse_bytes(report.budgets_text(report.budgets_for(plan.peaks, (megabytes * MB,) * ranks)))
         assert plan_within(smallest).fits and not plan_within(smallest * 0.99).fits
 
 
@@ -104,5 +104,5 @@ def test_costs_between_measured_sizes_are_upper_bounds_and_close(length):
     known = Measurements()
     for each in (400, 1000):
         known.measured[Size(each, 0, each)] = (StageCost((Block(saved=true(each)),), 0, 0, True),)
-    assert known.covers(Size(length, 0, length)) and not known.covers(Size(length, 0, length, padded=1))
+    assert known.covers(Size(length, 0, length)) and not known.covers(Size(length, 0, length, kind=1))
     assert true(length) <= known.at(Size(length, 0, length))[0].blocks[0].saved <= 1.15 * true(max(length, 400))

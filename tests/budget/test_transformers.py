@@ -13,8 +13,9 @@ from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from zero_ext import cli
 from zero_ext.config import PipelineSettings, parse_section
-from zero_ext.hf.budget import choose_layout, expect_batch
-from zero_ext.hf.budget.estimate import CPU, Batch, Precision, estimate
+from zero_ext.hf.budget import architecture_of
+from zero_ext.pipe.budget.estimate import CPU, Batch, Precision, estimate
+from zero_ext.pipe.budget.placing import choose_layout
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 4, "num_key_value_heads": 2}
 
@@ -40,9 +41,11 @@ def train(engine, length=192):
 @on_ranks(2)
 def test_stages_are_balanced_by_what_their_layers_cost():
     def partition(model, targets=1.0, **pipeline):
-        expect_batch(model, 128, 128, targets)
-        settings = PipelineSettings(stages=2, **pipeline)
-        return choose_layout(model, model.model.layers, settings, {"gradient_accumulation_steps": 8}).partition
+        settings, config = PipelineSettings(stages=2, **pipeline), {"gradient_accumulation_steps": 8}
+        layout, _ = choose_layout(
+            architecture_of(model, model.model.layers), Batch(128, 128, targets), settings, config
+        )
+        return layout.partition
 
     with torch.device("meta"):
         small_head, large_head, frozen = model_of(layers=12), model_of(words=4096, layers=12), model_of(layers=12)
@@ -85,8 +88,9 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
     assert max(peaks) <= budget and peaks[1] == pytest.approx(plan.ranks[engine.stage_id].peak, rel=0.1)
 
     layers = (engine.module.model.get_base_model() if lora else engine.module.model).model.layers
-    estimated = estimate(engine.module.model, layers, Batch(384, 192), Precision(4, 4), CPU).layers[-1].block
-    assert estimated.saved == pytest.approx(engine.budget.costs[-1].blocks[-2].saved, rel=0.25 if lora else 0.1)
+    estimated = estimate(architecture_of(engine.module.model, layers), Batch(384, 192), Precision(4, 4), CPU)
+    measured = engine.budget.costs[-1].blocks[-2]
+    assert estimated.layers[-1].block.saved == pytest.approx(measured.saved, rel=0.25 if lora else 0.1)
 
 
 def test_the_command_plans_70b_from_its_config(tmp_path, capsys):
@@ -99,6 +103,9 @@ def test_the_command_plans_70b_from_its_config(tmp_path, capsys):
     status, output = plan(str(tmp_path), "--ranks", "64", "--memory", "80GB", "--stages", "8")
     assert status == 0 and "70.55 billion" in output.out and "It fits" in output.out
     assert sum(parse_section(json.loads(output.out.splitlines()[-1])["zero_ext"]).pipeline.partition) == 80
+    own_loop, for_trainer = (json.loads(line) for line in output.out.splitlines() if line.startswith("{"))
+    assert own_loop["gradient_accumulation_steps"] == 32 and "256 sequences a step" in output.out
+    assert for_trainer["gradient_accumulation_steps"] == "auto" and "gradient_accumulation_steps=4," in output.out
     status, output = plan(str(tmp_path), "--ranks", "4", "--memory", "80GB")
     assert status == 1 and "The smallest budget that can is 3" in output.out  # 16 bytes a weight, and a little more
     status, output = plan(str(tmp_path / "none" / "config.json"), "--ranks", "4", "--memory", "80GB")

@@ -4,25 +4,19 @@ import argparse
 import json
 from typing import Any
 
-from zero_ext.cli.text import count, table
-from zero_ext.config.values import parse_bytes
+from zero_ext.cli.text import count, size, table
+from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan import report, search
-from zero_ext.pipe.plan.costs import Link
-from zero_ext.pipe.plan.partition import ModelCost, Partition, can_cut
-from zero_ext.pipe.plan.search import Job, Plan
-from zero_ext.pipe.plan.state import Training
+from zero_ext.pipe.budget.planner import report, search
+from zero_ext.pipe.budget.planner.costs import Link
+from zero_ext.pipe.budget.planner.layouts import Layouts
+from zero_ext.pipe.budget.planner.partition import ModelCost, Partition, can_cut
+from zero_ext.pipe.budget.planner.search import Job, Plan
+from zero_ext.pipe.budget.planner.state import Training
 
 _MICRO_BATCHES_PER_RANK = 4
 _BUCKET = 50_000_000
 _LATENCY = 2e-5
-
-
-def size(text: str) -> int:
-    try:
-        return parse_bytes(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     fastest = min(plan.seconds for plan, _, _ in answers.values())
     rows = [("stages", "replicas", "schedule", "peak", "fits", "relative step time")]
     for stages, (plan, _, job) in answers.items():
-        peak, fits = report.size_text(max(rank.peak for rank in plan.ranks)), "yes" if plan.fits else "no"
+        peak, fits = report.size_text(max(plan.peaks)), "yes" if plan.fits else "no"
         seconds = f"{plan.seconds / fastest:.2f}" if plan.fits else "-"
         rows.append((str(stages), str(job.training.replicas), plan.mode.schedule, peak, fits, seconds))
     print(table(rows, text_columns=0), end="\n\n")
@@ -73,19 +67,33 @@ def run(args: argparse.Namespace) -> int:
         return 1
     print(f"It fits, and is fastest with {best.placement.ranks} stages, {report.mode_text(best)}:\n")
     print(report.plan_table(best, job, partition), end="\n\n")
-    print(json.dumps(_config(args, best, partition, job)))
+    _print_configs(args, _config(args, best, partition, job), job)
     return 0
+
+
+def _print_configs(args: argparse.Namespace, config: dict[str, Any], job: Job) -> None:
+    """A Trainer deals micro-batches to every rank, and a pipeline pools them, so its accumulation is smaller."""
+    rows, stages = args.micro_batch_size, len(job.budgets)
+    planned, steps = rows * job.num_micro_batches * job.training.replicas, max(job.num_micro_batches // stages, 1)
+    print(f"In a loop of your own, this config gives {planned} sequences a step:\n\n{json.dumps(config)}\n")
+    precision = "" if args.dtype == "fp32" else f", {args.dtype}=True"
+    print(f"For a Trainer, pass per_device_train_batch_size={rows}, gradient_accumulation_steps={steps}{precision}.")
+    if (dealt := rows * steps * args.ranks) != planned:
+        print(f"That gives {dealt} sequences a step, since a Trainer's batch is a multiple of {rows * args.ranks}.")
+    automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    print(f"Its config is:\n\n{json.dumps(config | automatic)}")
 
 
 def _cost_of(args: argparse.Namespace, width: int) -> tuple[ModelCost, int]:
     from zero_ext import hf
 
     hf.require("zero-ext plan")
-    from zero_ext.hf.budget.estimate import GPU, Batch, Precision, estimate
+    from zero_ext.hf.budget import architecture_of
     from zero_ext.hf.split.anatomy import Anatomy
+    from zero_ext.pipe.budget.estimate import GPU, Batch, Precision, estimate
 
     model, batch = _empty_model(args.model), Batch(args.tokens * args.micro_batch_size, args.tokens)
-    cost = estimate(model, Anatomy(model).layers, batch, Precision(width, width), GPU)
+    cost = estimate(architecture_of(model, Anatomy(model).layers), batch, Precision(width, width), GPU)
     return cost, sum(parameter.numel() for parameter in model.parameters())
 
 
@@ -104,9 +112,6 @@ def _empty_model(name: str) -> Any:
 
 
 def _answer(args: argparse.Namespace, cost: ModelCost, stages: int, width: int) -> tuple[Plan, Partition, Job]:
-    from zero_ext.config import PipelineSettings
-    from zero_ext.hf.budget.layout import best_layout
-
     replicas = args.ranks // stages
     micro_batches = (
         args.batch_size // args.micro_batch_size if args.batch_size else _MICRO_BATCHES_PER_RANK * args.ranks
@@ -114,7 +119,7 @@ def _answer(args: argparse.Namespace, cost: ModelCost, stages: int, width: int) 
     zero = int(replicas > 1) if args.zero is None else args.zero
     training = Training(zero, replicas, width, width, args.dtype == "bf16", bucket=_BUCKET)
     job = Job(training, max(micro_batches // replicas, 1), (args.memory,) * stages, Link(args.link, _LATENCY))
-    return *best_layout(cost, cost, PipelineSettings(), stages, job), job
+    return *Layouts(cost, cost, PipelineSettings(), job).best(), job
 
 
 def _config(args: argparse.Namespace, plan: Plan, partition: Partition, job: Job) -> dict[str, Any]:

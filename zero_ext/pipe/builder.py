@@ -12,9 +12,10 @@ from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, experts, stock, support
 from zero_ext.pipe.budget.keeper import MemoryBudget
+from zero_ext.pipe.budget.setting import flattening_on_host
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.layer_list import pipelined
-from zero_ext.pipe.optim import placeholders
+from zero_ext.pipe.optim import placeholders, zero_init
 
 
 def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:
@@ -50,8 +51,10 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
     if uneven:
         experts.create_expert_groups(module, expert_sizes, parsed)
     placeholders.fit_optimizer(arguments, model.takes_whole_optimizer)
+    zero_init.shard_from_host(module, config, parsed)
     kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
-    engine = kind(settings=settings, verify=verify, **arguments)
+    with flattening_on_host(settings):
+        engine = kind(settings=settings, verify=verify, **arguments)
     if settings.memory_budget is not None:
         engine.budget = MemoryBudget(engine, settings)
     return engine

@@ -1,10 +1,9 @@
 """The pipeline engine. It wires a plan, the data and the executor to DeepSpeed's engine."""
 
-import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from zero_ext.errors import ZeroExtError
 from zero_ext.frozen import FrozenParameters
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, reporting, stock, support
+from zero_ext.pipe.budget.keeper import MemoryBudget
 from zero_ext.pipe.checkpoint.methods import CheckpointMethods
 from zero_ext.pipe.data import DeviceLoader, Feed, Part, is_spent
 from zero_ext.pipe.experts import survey_experts
@@ -41,7 +41,7 @@ from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator, Means
 from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 from zero_ext.pipe.runtime.stage import Stage
-from zero_ext.pipe.runtime.wiring import Wiring, connect
+from zero_ext.pipe.runtime.wiring import connect
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, and those of all replicas
@@ -50,7 +50,7 @@ Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, an
 class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
     """DeepSpeed's pipeline engine on another executor. ``initialize`` builds it."""
 
-    budget: Any = None  # chooses the schedule and the recomputed layers under pipeline.memory_budget
+    budget: MemoryBudget | None = None  # chooses the schedule and the recomputed layers under pipeline.memory_budget
     is_destroyed = False
     data_iterator: Any
 
@@ -152,7 +152,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         shared = bool(compute_loss and (bcast_loss or self.monitor.enabled))
         objective = self.pipelined.objective(objective, compute_loss)
         self.module.eval()
-        with self._one_step() as interrupt, torch.no_grad():
+        with self.evaluating(), self._one_step() as interrupt, torch.no_grad():
             self._consensus.before_passes(
                 StepRequest("eval_batch", num_micro_batches, None, "avg" if average else None, shared)
             )
@@ -160,18 +160,21 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
                 num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
             )
             step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), objective, losses, interrupt)
-            result, logits = self._run(self._wiring, step, _mean_loss, shares=shared)
+            result, logits = self._run(step, _mean_loss, shares=shared)
         checkpointing.reset()
         reporting.after_evaluation(self, result if compute_loss else None)
         return (result, logits) if return_logits else result
 
-    def rehearse(self, stages: Sequence[Stage], inputs: Any, labels: Any, objective: Objective | None) -> None:
-        """Collective. Run one micro-batch forward through ``stages`` with autograd on, to measure them."""
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Collective. What happens within the block must fit the memory budget, if there is one."""
+        return nullcontext() if self.budget is None or self.is_destroyed else self.budget.evaluating(self)
+
+    def rehearse(self, inputs: Any, labels: Any, objective: Objective | None) -> None:
+        """Collective. Run one micro-batch forward with autograd on, for the stages' probes."""
         feed = self._feed(lambda: inputs if self.pipelined.takes_whole_batch else (inputs, labels), 1, None)
-        wiring = dataclasses.replace(self._wiring, stages={stage.index: stage for stage in stages})
-        with leaving_no_trace(stages[0].model), torch.enable_grad():
+        with leaving_no_trace(self.stages[0].model), torch.enable_grad():
             step = self._step(False, feed, objective, LossAccumulator(1, average=False), DeferredInterrupt())
-            self._run(wiring, step, lambda own, mean: None, shares=False)
+            self._run(step, lambda own, mean: None, shares=False)
 
     def clip_fp32_gradients(self) -> Any:
         return (customisations.clipping() or norm.clip_unwrapped)(self)
@@ -214,15 +217,17 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             typical_count=self._typical_count if stock.computes_in_fp16(self) else None,
         )
         step = self._step(True, feed, objective, losses, interrupt)
-        with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
-            summary, _ = self._run(self._wiring, step, functools.partial(self._summary, losses), shares=True)
+        with nullcontext(lambda: None) if self.budget is None else self.budget.checking(self) as after_passes:
+            with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
+                summary, _ = self._run(step, functools.partial(self._summary, losses), shares=True)
+            after_passes()
 
-        self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
-        factor = step.gradients.finish(self._publish_loss(*summary))
-        self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
-        self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
-        with norm.whole_model_norm(self, factor), step.gradients.around_update():
-            customisations.optimizer_step(self)
+            self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
+            factor = step.gradients.finish(self._publish_loss(*summary))
+            self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
+            self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
+            with norm.whole_model_norm(self, factor), step.gradients.around_update():
+                customisations.optimizer_step(self)
         self.timers("train_batch").stop()
 
         self.clock.begin(Activity.WAIT, self.stages[0].index, None)
@@ -282,14 +287,17 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         """Through the module, for its hooks, but not through ``DeepSpeedEngine.forward``, which scales gradients."""
         if training and self.budget is not None:
             self.budget.before_forward(stage, inputs)
+        if stage.probe is not None:
+            forward = functools.partial(stage.probe.run_pass, forward)
         with autocast_if_enabled(self):
             return module.call(forward, inputs)
 
-    def _run(self, wiring: Wiring, step: Step, summarise: Summarise, shares: bool) -> tuple[Any, Any]:
+    def _run(self, step: Step, summarise: Summarise, shares: bool) -> tuple[Any, Any]:
         """Run the micro-batches and agree on the outcome. Returns the summary, and the logits.
 
         Both arise on the loss stage's rank. With ``shares``, the rest of its pipeline gets the summary too.
         """
+        wiring = self._wiring
         executor, has_loss = Executor(wiring, step), wiring.placement.stages - 1 in wiring.stages
         name = self.schedule_name if step.training else schedules.EVALUATION
         releases_weights = self.zero_optimization_partition_weights() and self.reduce_mode != "step"

@@ -7,6 +7,7 @@ from deepspeed.runtime.pipe.module import PipelineModule
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.patching import overridden
+from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import LayersView
 from zero_ext.pipe.interleaving import InterleavedModule, is_v_shaped, stages_per_rank
 from zero_ext.pipe.loss import Objective
@@ -22,6 +23,7 @@ def pipelined(module: Any) -> Pipelined:
 class LayerList:
     takes_whole_batch = takes_whole_optimizer = may_skip_layers = schedule_is_open = False
     runs_on_stock_executor = True
+    layouts: Layouts | None = None
     partition_setting = "partition_method"
 
     def __init__(self, module: Any) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
 from zero_ext.engine_view import StockPipelineEngine
+from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import PipelineView
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.plan.schedules import Placement
@@ -18,6 +19,7 @@ class Pipelined(Protocol):
     may_skip_layers: bool  # so a layer that one pass leaves out may run in the next
     runs_on_stock_executor: bool
     schedule_is_open: bool  # a memory budget may replace the schedule in the settings, which the user did not choose
+    layouts: Layouts | None  # how another memory budget would place the layers, if initialize has placed them
     partition_setting: str  # what a user changes to move layers between stages
 
     def build_stages(self) -> list[Stage]:

@@ -69,6 +69,13 @@ def _remove_forward_hooks(engine: Any) -> None:
             hook.remove()
 
 
+def engine_dtype(parsed: Any) -> torch.dtype | None:
+    """What an engine with this ``DeepSpeedConfig`` casts the weights to."""
+    return (
+        torch.float16 if parsed.float16_config.enabled else torch.bfloat16 if parsed.bfloat16_config.enabled else None
+    )
+
+
 def computes_in_fp16(engine: Any) -> bool:
     return engine.fp16_enabled() or (engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16)
 

@@ -15,17 +15,16 @@ from deepspeed.runtime.config import DeepSpeedConfig
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.hf import loading
-from zero_ext.hf.budget import choose_layout
-from zero_ext.hf.deferred import Deferred
+from zero_ext.hf import budget
 from zero_ext.hf.pieces import base_of
-from zero_ext.hf.split import absent, earlier
+from zero_ext.hf.split import absent, earlier, to_device
 from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.hf.split.survey import Survey
-from zero_ext.pipe import support
+from zero_ext.pipe import stock, support
+from zero_ext.pipe.budget.placing import choose_layout
 from zero_ext.pipe.plan.schedules import Placement, placement_for
 
 
@@ -43,18 +42,21 @@ def split_arguments(
         _check_arguments(arguments, settings)
         parsed, split = _parse(config, replicas), earlier.take_back(model, settings.stages, settings.partition)
         shards = SetAsideShards(model)
-    dtype = _engine_dtype(parsed)
+    dtype = stock.engine_dtype(parsed)
     with shards:
         with failures.together(), _explained(model):
             anatomy = Anatomy(model)
             survey = split.survey if split else Survey(model, device, dtype, _autocast_dtype(parsed, device))
         _check_depth(len(anatomy.layers), settings)
+        layouts = None
         if split:
             schedule, placement, partition = settings.schedule or split.schedule, split.placement, split.partition
         else:
-            schedule, placement, partition = choose_layout(
-                model, anatomy.layers, settings, config, arguments.get("optimizer")
+            architecture, batch = budget.architecture_of(model, anatomy.layers), budget.expected.get(model)
+            (plan, partition), layouts = choose_layout(
+                architecture, batch, settings, config, arguments.get("optimizer")
             )
+            schedule, placement = plan.mode.schedule, plan.placement
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         _check_setup(config, parsed, settings, placement)
         with failures.together(), _explained(model):
@@ -64,18 +66,19 @@ def split_arguments(
         # DeepSpeed numbers the ranks stage by stage.
         stages = set(placement.stages_of(dist.get_rank() // replicas))
         mine = {tensor: name for tensor, name in ownership.names.items() if ownership.stages[tensor] & stages}
-        shards.gather(mine, device)
+        tied = {tensor for tensor in mine if not ownership.stages[tensor] <= stages}
+        shards.gather(mine, device, to_device.home_of(parsed, device))
     if device.type != "cpu":
         gc.collect()  # a copy whose modules refer to themselves would keep its scratch buffer
     with failures.together():
-        _load(model, mine, device)
+        to_device.place(model, mine, tied, parsed, device, dtype)
     for tensor, name in ownership.names.items():
         if tensor not in mine:
             absent.give_up(tensor, name, dtype)
     earlier.remember(model, survey, schedule, placement, partition)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device
-    return {"model": SplitModel(ownership, placement, schedule_is_open)}, settings
+    return {"model": SplitModel(ownership, placement, schedule_is_open, layouts)}, settings
 
 
 def _check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
@@ -113,12 +116,6 @@ def _parse(config: Mapping[str, Any], replicas: int) -> Any:
     return DeepSpeedConfig(copy.deepcopy(dict(config)), SimpleNamespace(get_data_parallel_world_size=lambda: replicas))
 
 
-def _engine_dtype(parsed: Any) -> torch.dtype | None:
-    return (
-        torch.float16 if parsed.float16_config.enabled else torch.bfloat16 if parsed.bfloat16_config.enabled else None
-    )
-
-
 def _autocast_dtype(parsed: Any, device: torch.device) -> torch.dtype | None:
     if not parsed.torch_autocast_enabled:
         return None
@@ -131,12 +128,6 @@ def _check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSetti
     support.left_to_stock(config, zero_stage, schedule, SplitModel.runs_on_stock_executor)
     support.check_setup(placement, config, parsed, schedule, experts=False, uneven_experts=False)
     support.reduce_mode(schedule, zero_stage, settings.reduce)
-
-
-def _load(model: Any, names: dict[torch.Tensor, str], device: torch.device) -> None:
-    """The engine casts and moves the parameters that are loaded already."""
-    loaded = {weight for weight in model.parameters() if not (weight.is_meta or isinstance(weight, Deferred))}
-    loading.materialize(model, [name for tensor, name in names.items() if tensor not in loaded], device)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from zero_ext.hf.split import objectives, own_saving
 from zero_ext.hf.split.forward import ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
+from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import SplitModelView
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.module import PipelineModule
@@ -36,12 +37,18 @@ class SplitModel(PipelineModule):
     partition_setting = "zero_ext.pipeline.partition"
     compute_loss: ModelCall | None = None
 
-    def __init__(self, ownership: Ownership, placement: Placement, schedule_is_open: bool) -> None:
+    def __init__(
+        self, ownership: Ownership, placement: Placement, schedule_is_open: bool, layouts: Layouts | None
+    ) -> None:
         self._ownership, self.placement, self.schedule_is_open = ownership, placement, schedule_is_open
-        self.partition, self.v_shaped = ownership.partition, placement.v_shaped
+        self.partition, self.v_shaped, self.layouts = ownership.partition, placement.v_shaped, layouts
         super().__init__(layers=[None] * sum(self.partition), num_stages=placement.ranks)
         own_saving.guard(self.model, self)
         self.stages_per_rank = placement.stages_per_rank
+        _mirror(self.model, self, set(ownership.anatomy.blocks.values()))
+        copies = [tie["module"].weight for tie in self.tied_comms.values() if tie["ranks"][0] != self.global_rank]
+        for parameter in self.parameters():
+            parameter.ds_pipe_replicated = any(parameter is copy for copy in copies)
 
     @property
     def model(self) -> Any:
@@ -101,9 +108,7 @@ class SplitModel(PipelineModule):
         """DeepSpeed has no list of layers to go through. Each stage chooses which of its own to recompute."""
 
     def _build(self) -> None:
-        _mirror(self.model, self, set(self._ownership.anatomy.blocks.values()))
-        for parameter in self.parameters():
-            parameter.ds_pipe_replicated = False
+        """The weights are registered later, or DeepSpeed's constructor would move them all to the device."""
 
     def _index_tied_modules(self) -> dict[str, Any]:
         """In the form that DeepSpeed's engine reads. It also gives shared buffers the same values on all stages."""
@@ -119,7 +124,6 @@ class SplitModel(PipelineModule):
                 holder = nn.ParameterDict({"weight": tensor})
                 tie = {"ranks": ranks, "group": groups[stages], "module": holder, "weight_attr": ["weight"]}
                 ties[self._ownership.names[tensor]] = tie
-                tensor.ds_pipe_replicated = self.global_rank != ranks[0]  # type: ignore[attr-defined]
             else:
                 _broadcast(self.model.get_buffer(self._ownership.names[tensor]), ranks[0], groups[stages])
         return ties

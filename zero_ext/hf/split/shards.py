@@ -37,8 +37,8 @@ class SetAsideShards:
             become(weight, original)
             vars(weight).update(attributes)
 
-    def gather(self, wanted: Container[torch.Tensor], device: torch.device) -> None:
-        """Collective. One parameter at a time, so a rank holds its own and one more."""
+    def gather(self, wanted: Container[torch.Tensor], device: torch.device, home: torch.device) -> None:
+        """Collective. One parameter at a time, so a rank holds its own, at ``home``, and one more."""
         for weight in self._sharded:
             attributes = self._states.pop(weight)[1]
             shard, group = attributes["ds_tensor"].detach().to(device), attributes["ds_process_group"]
@@ -47,7 +47,10 @@ class SetAsideShards:
             whole = shard.new_empty(shard.numel() * dist.get_world_size(group))
             dist.all_gather(list(whole.view(-1, shard.numel())), shard, group)
             if weight in wanted:
-                become(weight, torch.nn.Parameter(whole[: weight.numel()].view(weight.shape), weight.requires_grad))
+                become(
+                    weight,
+                    torch.nn.Parameter(whole[: weight.numel()].view(weight.shape).to(home), weight.requires_grad),
+                )
 
 
 def _is_from_zero(name: str, value: object) -> bool:

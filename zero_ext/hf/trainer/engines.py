@@ -10,7 +10,7 @@ import torch
 
 from zero_ext import activation, memory, patching
 from zero_ext.config import effective_settings
-from zero_ext.hf.budget.sample import expect_batches_of
+from zero_ext.hf.budget import expect_batches_of
 from zero_ext.pipe.engine import PipelineEngine
 
 _FOR_TRAINING = ("optimizer", "scheduler")

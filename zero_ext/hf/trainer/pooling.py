@@ -38,6 +38,10 @@ class Pool:
 
     def evaluate(self, objective: Objective, predicts: bool) -> tuple[Any, Any]:
         """The loss and the predictions of the one batch that this rank has added."""
+        with self._engine.evaluating():  # the predictions count on their way to their ranks too
+            return self._evaluate(objective, predicts)
+
+    def _evaluate(self, objective: Objective, predicts: bool) -> tuple[Any, Any]:
         batches, count = self._pooled()
         result = self._engine.eval_batch(
             batches,

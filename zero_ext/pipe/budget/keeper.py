@@ -1,60 +1,98 @@
 """Plans each training step within the budget. Every rank plans from the same figures, and so alike."""
 
+import itertools
+import math
+import operator
 import pickle
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
-
-import torch
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.meter import tensors_in
-from zero_ext.pipe.budget.probe import StageProbe, leaving_no_trace, size_of
+from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
+from zero_ext.pipe.budget.batches import Lookahead, Sizes, size_of_inputs
+from zero_ext.pipe.budget.meter import ByteMeter, size_of
+from zero_ext.pipe.budget.planner import report, search
+from zero_ext.pipe.budget.planner.costs import Choice, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.layouts import Layout
+from zero_ext.pipe.budget.planner.search import USABLE, Job, Peaks, Plan
+from zero_ext.pipe.budget.planner.sizes import Costs, Measurements, Size, largest
+from zero_ext.pipe.budget.planner.state import Training, Weights
+from zero_ext.pipe.budget.probe import StageProbe
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.loss import Objective
-from zero_ext.pipe.plan import report, schedules, search
-from zero_ext.pipe.plan.costs import Choice, StageCost, ladder_of
-from zero_ext.pipe.plan.search import Job, Plan
-from zero_ext.pipe.plan.sizes import Costs, Measurements, Size, largest
+from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.runtime.stage import Stage
+
+if TYPE_CHECKING:
+    from zero_ext.pipe.engine import PipelineEngine
 
 _LOOKAHEAD = 0.01  # the share of the budget that micro-batches fetched ahead of their turn may take
 _MUCH_SMALLER = 0.7  # a micro-batch that is this much smaller than any measured one is worth measuring too
-_UNSEEN = Size()
+_CHECKED_STEPS = 2  # after each new plan. The first step of all may lack the optimizer's state.
+
+
+class _Step(NamedTuple):
+    engine: "PipelineEngine"
+    feed: Feed
+    objective: Objective | None
+    sizes: list[Sizes]
+
+
+class _FetchFailed(Exception):
+    pass
 
 
 class MemoryBudget:
     """``plan`` is the plan for the largest micro-batch so far, and None until the first training step."""
 
-    def __init__(self, engine: Any, settings: PipelineSettings) -> None:
-        self._placement, self._schedule, self._reduce = engine._wiring.placement, settings.schedule, settings.reduce
-        if engine.pipelined.schedule_is_open:
-            self._schedule = None
+    def __init__(self, engine: "PipelineEngine", settings: PipelineSettings) -> None:
+        model = engine.pipelined
+        self._placement, self._layouts, self._rank = model.placement, model.layouts, engine.stage_id
+        self._schedule, self._reduce = None if model.schedule_is_open else settings.schedule, settings.reduce
         self._budgets, self._overlap = setting.budgets_of(settings, self._placement.ranks), settings.overlap
-        self._world, self._link = comm.world("the memory plan"), setting.measure_link(engine.device)
-        self._kept_whole = setting.limit_weights_kept_whole(engine)
+        self._world = comm.world("the memory plan")
+        self._link = setting.measure_link(engine.device, min(self._budgets) * (1 - USABLE))
+        self._lookahead = Lookahead(self._world, has_inputs=engine.stages[0].index == 0)
+        self._kept_whole, self._has_statistics = setting.limit_weights_kept_whole(engine), has_statistics(engine.device)
         self._chosen = engine.schedule_name, engine.reduce_mode
         self._measured_for: Any = None
         self._upcoming: dict[int, deque[tuple[frozenset[int], StageCost]]] = {}
-        self._printed = ""
+        self._resident_at: dict[int, int] = {}  # by the number of steps taken
+        self._printed, self._steps_to_check, self._is_evaluating = "", 0, False
         self.plan: Plan | None = None
         self._forget()
 
     def _forget(self) -> None:
         self._measurements, self._largest = Measurements(), list[Size]()
         self._plans: dict[Any, tuple[Plan, Job]] = {}
+        self._unforeseen, self._all_unforeseen = Peaks(), (Peaks(),) * self._placement.ranks  # this rank's, and agreed
 
-    def before_step(self, engine: Any, feed: Feed, num_micro_batches: int, objective: Objective | None) -> None:
+    def before_step(self, engine: "PipelineEngine", feed: Feed, count: int, objective: Objective | None) -> None:
         """Collective. Measures the stages if this step has a micro-batch larger than any before, and plans."""
         self._upcoming = {}
         for stage in engine.stages:
             stage.recomputed = frozenset()
+        state = _what_costs_depend_on(engine.module)
+        changed, *unforeseen = self._world.max(state != self._measured_for, *self._by_rank(*self._unforeseen))
+        self._all_unforeseen = tuple(map(Peaks, unforeseen[::2], unforeseen[1::2]))
+        if changed:
+            self._forget()
+            self._measured_for, self._may_differ = state, not engine.has_moe_layers
+        if (engine.schedule_name, engine.reduce_mode) != self._chosen:  # the script has called set_schedule
+            self._schedule, self._reduce = engine.schedule_name, engine.reduce_mode
         try:
-            self._plan_step(engine, feed, objective, self._agreed_sizes(engine, feed, num_micro_batches))
+            step = _Step(engine, feed, objective, self._sizes(feed, count, min(self._budgets) * _LOOKAHEAD))
+            plan, job = self._plan_step(step)
+            if not plan.fits:  # a larger budget would look further ahead, and must suffice for what it finds there
+                plan, job = self._plan_step(step := step._replace(sizes=self._sizes(feed, count, math.inf)))
+            if not plan.fits:
+                raise self._refusal(step, plan, job)
+            self._adopt(step, plan, job)
         except _FetchFailed:
             pass  # the step raises that error in its turn
         except comm.CommError:
@@ -74,140 +112,179 @@ class MemoryBudget:
                 "can for them. The budget may not hold. Start training with the largest micro-batch."
             )
 
-    def _agreed_sizes(self, engine: Any, feed: Feed, count: int) -> list[Size]:
-        """Each micro-batch's largest size on any replica, as far as they can be fetched ahead."""
-        sizes: list[Size] = []
-        room, failed = min(self._budgets) * _LOOKAHEAD, False
-        while engine.stages[0].index == 0 and len(sizes) < count and room > 0 and not failed:
-            if not (failed := (batch := feed.peek(len(sizes))) is None):
-                sizes.append(_size(batch[0]))
-                room -= size_of(batch)
-        seen = len(sizes) if engine.stages[0].index == 0 else count
-        state = _what_costs_depend_on(engine.module)
-        figures = [figure for size in [*sizes, *[_UNSEEN] * (count - len(sizes))] for figure in size]
-        votes = state != self._measured_for, failed, count - seen, *figures
-        changed, any_failed, unseen, *figures = self._world.max(*votes)
-        if changed:
-            self._forget()
-            self._measured_for, self._may_differ = state, not engine.has_moe_layers
-        if any_failed and not self._largest:
+    @contextmanager
+    def checking(self, engine: "PipelineEngine") -> Iterator[Callable[[], None]]:
+        """Around a step, which calls what this gives when its passes are over. The next plan has what was missed."""
+        if self.plan is None or not (self._has_statistics and self._steps_to_check):
+            yield lambda: None
+            return
+        planned, budget, rises = self.plan.ranks[self._rank], self._budgets[self._rank], []
+        before, allocator = setting.resident_bytes(engine), AllocatorPeak(planned.peak - planned.resident)
+        yield lambda: rises.append(allocator.peak)
+        # The optimizer's state counts for the passes even if this step has only just made it.
+        in_passes = max(planned.resident, setting.resident_bytes(engine)) + rises[0]
+        at_step = before + allocator.peak if allocator.peak > rises[0] else 0
+
+        def missed(real: float, foreseen: float) -> float:
+            if real <= foreseen + budget * (1 - USABLE):
+                return 0
+            return (real if real > budget else min(real, budget * USABLE - 1)) - foreseen  # never refuse what fits
+
+        more = map(missed, (in_passes, at_step), planned.phases)
+        self._unforeseen = Peaks(*map(operator.add, self._all_unforeseen[self._rank], more))
+        self._steps_to_check -= 1
+
+    @contextmanager
+    def evaluating(self, engine: "PipelineEngine") -> Iterator[None]:
+        """Collective. An evaluation keeps no activations, so there is nothing to choose: it fits, or it is refused."""
+        if self._is_evaluating:
+            yield
+            return
+        if engine.global_steps not in self._resident_at:
+            self._resident_at = {engine.global_steps: setting.resident_bytes(engine)}
+        resident, self._is_evaluating = self._resident_at[engine.global_steps], True
+        room = self._budgets[self._rank] - resident
+        try:
+            with nullcontext(AllocatorPeak(room)) if self._has_statistics else ByteMeter() as meter:
+                yield
+        finally:
+            self._is_evaluating = False
+        rise, *peaks = self._world.max(meter.peak, *self._by_rank(resident + meter.peak))
+        if any(peak > budget for peak, budget in zip(peaks, self._budgets, strict=True)):
+            enough = tuple(map(max, report.budgets_for(peaks, self._budgets), self._budgets))
+            if self._layouts is not None:
+                enough = self._layouts.enough(enough, lambda other: [rank.resident + rise for rank in other.plan.ranks])
+            raise ConfigError(report.refusal_of_evaluation(peaks, self._budgets, enough))
+
+    def _by_rank(self, *figures: float) -> Iterator[int]:
+        """For a vote that gives each rank of a pipeline the largest figures of its replicas."""
+        return (int(figure) * (rank == self._rank) for rank in range(self._placement.ranks) for figure in figures)
+
+    def _sizes(self, feed: Feed, count: int, room: float) -> list[Sizes]:
+        if (sizes := self._lookahead.sizes(feed, count, room)) is None and not self._largest:
             raise _FetchFailed
-        width = len(_UNSEEN)
-        sizes = [
-            Size(*figures[index * width : (index + 1) * width]) for index in range(0 if any_failed else count - unseen)
-        ]
-        return sizes + [_UNSEEN] * (count - len(sizes))
+        return sizes or [()] * count
 
-    def _plan_step(self, engine: Any, feed: Feed, objective: Objective | None, sizes: list[Size]) -> None:
-        known = self._measurements
-        by_size = sorted(
-            {size for size in sizes if size != _UNSEEN} or {_UNSEEN}, key=lambda size: (-size.elements, size)
-        )
-        for size in by_size:
+    def _plan_step(self, step: _Step) -> tuple[Plan, Job]:
+        known, new = self._measurements, _largest_first(step.sizes)
+        for size in new:
             if not known.covers(size):
-                self._measure(engine, feed, objective, sizes.index(size), size)
-        if (engine.schedule_name, engine.reduce_mode) != self._chosen:  # the script has called set_schedule
-            self._schedule, self._reduce = engine.schedule_name, engine.reduce_mode
+                self._measure(step, size)
+        widest = self._widest(step)
+        if not self._plan_for(step, widest)[0].fits:  # a bound from other sizes is no ground for a refusal
+            for size in widest:
+                if size in new and size not in known.measured:
+                    self._measure(step, size)
+        return self._plan_for(step, widest)
 
-        widest = _maximal([*self._largest, *by_size])
-        plan, job = self._plan_for(engine, widest, len(sizes))
-        if not plan.fits:  # a bound that was stretched from another size is no ground for a refusal
-            for size in [size for size in widest if size in sizes and size not in known.measured]:
-                self._measure(engine, feed, objective, sizes.index(size), size)
-            plan, job = self._plan_for(engine, widest, len(sizes))
-        if not plan.fits:
-            raise ConfigError(report.refusal(plan, job, self._remedies(engine)))
-        self._largest = widest
-        recomputes = any(choice.recomputed for rank in plan.ranks for choice in rank.choices)
-        smallest = by_size[-1]
-        if recomputes and 0 < smallest.elements < _MUCH_SMALLER * min(size.elements for size in known.measured):
-            self._measure(engine, feed, objective, sizes.index(smallest), smallest, keep_plans=True)
-        self._adopt(engine, plan, job, sizes)
+    def _widest(self, step: _Step) -> list[Size]:
+        sizes = {*self._largest, *itertools.chain(*step.sizes)}
+        return sorted(size for size in sizes if not any(size.is_within(other) and size != other for other in sizes))
 
-    def _measure(
-        self, engine: Any, feed: Feed, objective: Objective | None, index: int, size: Size, keep_plans: bool = False
-    ) -> None:
-        batch = feed.peek(index)
+    def _measure(self, step: _Step, size: Size, keep_plans: bool = False) -> None:
+        """Each replica runs its own micro-batch of that number, and the costs go to the size of its kind."""
+        engine, index = step.engine, next(index for index, sizes in enumerate(step.sizes) if size in sizes)
+        batch = step.feed.peek(index)
         if self._world.max(batch is None)[0]:
             raise _FetchFailed
         assert batch is not None
-        probes = {
-            stage.index: StageProbe(stage, engine.module, engine.pipelined.may_skip_layers) for stage in engine.stages
-        }
-        with _attached(probes.values()), leaving_no_trace(engine.module):
-            engine.rehearse(engine.stages, *batch, objective)
-        mine = engine.stage_id, {index: probe.cost for index, probe in probes.items()}, *setting.state_of(engine)
-        everyone = [pickle.loads(message) for message in self._world.all_gather(pickle.dumps(mine))]
-        self._measurements.measured[size] = tuple(
-            largest((costs[stage],) for _, costs, _, _ in everyone if stage in costs)[0]
-            for stage in range(self._placement.stages)
-        )
+        with ExitStack() as stack:
+            probes = {
+                stage.index: stack.enter_context(StageProbe(stage, engine.module, engine.pipelined))
+                for stage in engine.stages
+            }
+            engine.rehearse(*batch, step.objective)
+        kind = size_of_inputs(batch[0]).kind if 0 in probes else None
+        costs = {index: probe.cost for index, probe in probes.items()}
+        mine = _Findings(engine.grid.data_parallel_id, self._rank, kind, costs, *setting.state_of(engine))
+        everyone: list[_Findings] = [pickle.loads(message) for message in self._world.all_gather(pickle.dumps(mine))]
+        for each in step.sizes[index]:
+            replicas = {found.replica for found in everyone if found.kind == each.kind}
+            alike = [found.costs for found in everyone if found.replica in replicas]
+            self._measurements.measured[each] = tuple(
+                largest((costs[stage],) for costs in alike if stage in costs)[0]
+                for stage in range(self._placement.stages)
+            )
         ranks = range(self._placement.ranks)
-        self._weights = [max(weights for owner, _, weights, _ in everyone if owner == rank) for rank in ranks]
-        self._training = max(everyone, key=lambda entry: entry[2].trainable)[3]._replace(kept_whole=self._kept_whole)
+        self._weights = [max(found.weights for found in everyone if found.rank == rank) for rank in ranks]
+        training = max(everyone, key=lambda found: found.weights.trainable).training
+        self._training = training._replace(kept_whole=self._kept_whole)
         if not keep_plans:
             self._plans.clear()
 
-    def _plan_for(self, engine: Any, widest: list[Size], count: int) -> tuple[Plan, Job]:
-        if (key := (*widest, count, engine.micro_batches, self._schedule, self._reduce)) not in self._plans:
-            costs, job = self._costs(widest), Job(self._training, count, self._budgets, self._link, self._overlap)
-            modes = self._modes(engine, self._schedule, self._reduce)
-            plans = (search.plan_for(mode, self._placement, costs, self._weights, job) for mode in modes)
+    def _plan_for(self, step: _Step, widest: list[Size]) -> tuple[Plan, Job]:
+        count, usual_count = len(step.sizes), step.engine.micro_batches
+        if (
+            key := (*widest, count, usual_count, self._schedule, self._reduce, self._all_unforeseen)
+        ) not in self._plans:
+            job = Job(self._training, count, self._budgets, self._link, self._overlap, self._all_unforeseen)
+            names = [
+                n for n in schedules.schedules_for(self._placement) if search.fills(n, self._placement, usual_count)
+            ]
+            modes = search.modes([self._schedule] if self._schedule else names, job.training.zero_stage, self._reduce)
+            plans = (search.plan_for(mode, self._placement, self._costs(widest), self._weights, job) for mode in modes)
             self._plans[key] = search.best(plans), job
         return self._plans[key]
 
     def _costs(self, sizes: Sequence[Size]) -> Costs:
         return largest(map(self._measurements.at, sizes))
 
-    def _modes(self, engine: Any, schedule: str | None, reduce: str | None) -> list[search.Mode]:
-        fitting = schedules.schedules_for(self._placement)
-        names = (
-            [schedule] if schedule else [n for n in fitting if search.fills(n, self._placement, engine.micro_batches)]
-        )
-        return search.modes(names, self._training.zero_stage, reduce)
-
-    def _remedies(self, engine: Any) -> list[str]:
+    def _refusal(self, step: _Step, plan: Plan, job: Job) -> ConfigError:
         keys = [key for key, value in (("schedule", self._schedule), ("reduce", self._reduce)) if value]
         remedies = [f"leaving zero_ext.pipeline.{key} unset" for key in keys]
-        if engine.module.activation_checkpoint_interval:
+        if step.engine.module.activation_checkpoint_interval:
             remedies.append("an activation_checkpoint_interval of 0, which leaves recomputation to the budget")
-        return [*remedies, f"another {engine.pipelined.partition_setting}"]
+        remedies.append(f"another {step.engine.pipelined.partition_setting}")
+        enough = as_placed = report.budgets_for(plan.peaks, self._budgets)
+        costs = self._costs(self._widest(step))
+        if (layouts := self._layouts) is not None:
+            now = Layout(plan, _partition_of(costs))
+            enough = layouts.enough(as_placed, lambda other: layouts.least_peaks(now, costs, job, other))
+        if enough != as_placed:
+            remedies.append(
+                f"zero_ext.pipeline.partition {list(_partition_of(costs))} with schedule {plan.mode.schedule}, "
+                f"for which {report.budgets_text(as_placed)} will do"
+            )
+        return ConfigError(report.refusal(plan, job, remedies, enough))
 
-    def _adopt(self, engine: Any, plan: Plan, job: Job, sizes: list[Size]) -> None:
+    def _adopt(self, step: _Step, plan: Plan, job: Job) -> None:
+        engine, known, self._largest = step.engine, self._measurements, self._widest(step)
+        if any(choice.recomputed for rank in plan.ranks for choice in rank.choices):
+            for size in _largest_first(step.sizes)[::-1]:
+                if size.elements < _MUCH_SMALLER * known.fewest_elements(size):
+                    self._measure(step, size, keep_plans=True)
         if plan is not self.plan or (engine.schedule_name, engine.reduce_mode) != self._chosen:
             engine.set_schedule(*plan.mode)
-            self.plan, self.costs = plan, self._costs(self._largest)
+            self.plan, self.costs, self._steps_to_check = plan, self._costs(self._largest), _CHECKED_STEPS
             self._chosen = engine.schedule_name, engine.reduce_mode
             self._announce(engine, plan, job)
-        spare = plan.ranks[engine.stage_id].spare_per_micro_batch
+        spare = plan.ranks[self._rank].spare_per_micro_batch
         for stage in engine.stages:
             planned, cost = plan.choice_of(stage.index), self.costs[stage.index]
-            picks = {_UNSEEN: (_layers_of(stage, cost, planned), cost)}
-            for size in set(sizes) - {_UNSEEN} if planned.recomputed else ():
-                own = self._measurements.at(size)[stage.index]
-                picks[size] = _layers_of(stage, own, search.choice_within(own, planned, spare)), own
-            self._upcoming[stage.index] = deque(picks.get(size, picks[_UNSEEN]) for size in sizes)
+            picks: dict[Sizes, tuple[frozenset[int], StageCost]] = {(): (_layers_of(stage, cost, planned), cost)}
+            for sizes in set(step.sizes) - {()} if planned.recomputed else ():
+                own = largest((known.at(size)[stage.index],) for size in sizes)[0]
+                picks[sizes] = _layers_of(stage, own, search.choice_within(own, planned, spare)), own
+            self._upcoming[stage.index] = deque(picks.get(sizes, picks[()]) for sizes in step.sizes)
 
-    def _announce(self, engine: Any, plan: Plan, job: Job) -> None:
+    def _announce(self, engine: "PipelineEngine", plan: Plan, job: Job) -> None:
         """Again only when a choice has changed."""
         choices_made = repr((plan.mode, [[choice.recomputed for choice in rank.choices] for rank in plan.ranks]))
         if engine.global_rank == 0 and choices_made != self._printed:
-            partition = [len(cost.blocks) - 2 for cost in self.costs]
             title = f"zero_ext: memory plan for {job.num_micro_batches} micro-batches, {report.mode_text(plan)}"
-            print(f"{title}\n{report.plan_table(plan, job, partition)}", flush=True)
+            print(f"{title}\n{report.plan_table(plan, job, _partition_of(self.costs))}", flush=True)
         self._printed = choices_made
 
 
-class _FetchFailed(Exception):
-    pass
+class _Findings(NamedTuple):
+    """Of one rank's measuring."""
 
-
-@contextmanager
-def _attached(probes: Any) -> Iterator[None]:
-    with ExitStack() as stack:
-        for probe in probes:
-            stack.enter_context(probe.attached())
-        yield
+    replica: int
+    rank: int  # in its pipeline
+    kind: int | None  # of the micro-batch, which only the first stage sees
+    costs: dict[int, Any]
+    weights: Weights
+    training: Training
 
 
 def _layers_of(stage: Stage, cost: StageCost, choice: Choice) -> frozenset[int]:
@@ -215,17 +292,12 @@ def _layers_of(stage: Stage, cost: StageCost, choice: Choice) -> frozenset[int]:
     return frozenset(stage.layers[position - 1] for position in choice.recomputed if cost.blocks[position].may_keep)
 
 
-def _maximal(sizes: Sequence[Size]) -> list[Size]:
-    return sorted({size for size in sizes if not any(size.is_within(other) and size != other for other in sizes)})
+def _partition_of(costs: Costs) -> tuple[int, ...]:
+    return tuple(len(cost.blocks) - 2 for cost in costs)
 
 
-def _size(inputs: Any) -> Size:
-    tensors = tensors_in(dict(inputs) if isinstance(inputs, Mapping) else inputs)
-    floats = sum(tensor.numel() for tensor in tensors if tensor.is_floating_point())
-    length = max((size for tensor in tensors for size in tensor.shape[1:]), default=1)
-    mask = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    padded = isinstance(mask, torch.Tensor) and not mask.all()
-    return Size(sum(tensor.numel() for tensor in tensors) - floats, floats, length, int(padded))
+def _largest_first(sizes: list[Sizes]) -> list[Size]:
+    return sorted(set(itertools.chain(*sizes)), key=lambda size: (-size.elements, size))
 
 
 def _what_costs_depend_on(module: Any) -> Any:

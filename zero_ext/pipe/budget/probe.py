@@ -2,15 +2,14 @@
 
 Each layer runs its forward and its backward pass on its own. Its outputs then join the stage's graph over a
 *bridge* that saves nothing, so that a last backward pass measures what lies before and after the layers.
-No gradient reaches a parameter, and buffers and random generators are put back.
+No gradient reaches a parameter.
 """
 
-import functools
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,11 @@ from deepspeed.accelerator import get_accelerator
 from torch.utils import _pytree as pytree
 
 from zero_ext.patching import overridden
-from zero_ext.pipe.budget.meter import Key, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.meter import Key, bytes_by_storage, size_of, tensors_in
+from zero_ext.pipe.budget.planner.costs import Block, StageCost
 from zero_ext.pipe.budget.recorder import Recorder
 from zero_ext.pipe.loss import LossSum
-from zero_ext.pipe.plan.costs import Block, StageCost
-from zero_ext.pipe.runtime.randomness import RandomState
+from zero_ext.pipe.protocol import Pipelined
 from zero_ext.pipe.runtime.stage import Stage
 
 
@@ -104,41 +103,12 @@ def _host_random_state() -> Any:
     return random.getstate(), [np.asarray(part).tobytes() for part in np.random.get_state()]
 
 
-@contextmanager
-def same_random_state_after() -> Iterator[None]:
-    host = random.getstate(), np.random.get_state()
-    try:
-        with RandomState().replayed():
-            yield
-    finally:
-        random.setstate(host[0])
-        np.random.set_state(host[1])
-
-
-@contextmanager
-def leaving_no_trace(module: torch.nn.Module) -> Iterator[None]:
-    buffers = [
-        (owner, name, kept, kept.to("cpu", copy=True))
-        for owner in module.modules()
-        for name, kept in owner.named_buffers(recurse=False)
-        if not kept.is_meta
-    ]
-    try:
-        with same_random_state_after(), overridden(module, micro_offset=getattr(module, "micro_offset", 0)):
-            yield
-    finally:
-        for owner, name, kept, values in buffers:
-            # A layer may instead have put another buffer in its place, such as a longer table, and noted its length.
-            if getattr(owner, name) is kept or getattr(owner, name).shape == kept.shape:
-                with torch.no_grad():
-                    getattr(owner, name).copy_(values)
-
-
 class StageProbe:
-    """While it is attached, the stage's next forward pass sets ``cost``."""
+    """Within its ``with`` block it is the stage's ``probe``, and the stage's next forward pass sets ``cost``."""
 
-    def __init__(self, stage: Stage, module: Any, may_skip_layers: bool) -> None:
-        self._stage, self._module, self._may_skip_layers = stage, module, may_skip_layers
+    def __init__(self, stage: Stage, module: Any, model: Pipelined) -> None:
+        self._stage, self._module, self._may_skip_layers = stage, module, model.may_skip_layers
+        self._is_last = stage.index == model.placement.stages - 1
         self._outside, self._anchor = Recorder(), _anchor()
         self._layers: dict[int, Block] = {}
         self._inputs: dict[int, tuple[dict[Key, int], set[Key]]] = {}  # each layer's, and which it saved
@@ -146,29 +116,23 @@ class StageProbe:
         self._front: dict[Key, int] = {}  # what was alive when the first layer started
         self._front_block: Block | None = None
         self._back_peak: int | None = None
-        self._is_running = False
         self.cost: StageCost | None = None
 
-    @contextmanager
-    def attached(self) -> Iterator[None]:
-        stage = self._stage
-        passes = {
-            name: functools.partial(self._pass, getattr(stage, name)) for name in ("forward", "forward_with_loss")
-        }
-        with overridden(stage, run_layer=self._run_layer, **passes):
-            yield
+    def __enter__(self) -> "StageProbe":
+        self._stage.probe = self
+        return self
 
-    def _pass(self, forward: Callable[..., Any], inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._is_running:  # one of the two methods calls the other
-            return forward(inputs, *args, **kwargs)
-        self._is_running, outside = True, self._outside
-        received, sources = bytes_by_storage(inputs), _needing_gradients(inputs)
-        # ZeRO's gathered weights are counted elsewhere.
-        gathering = overridden(self._stage, enter_unit=outside.paused()(self._stage.enter_unit))
-        with gathering, overridden(self._module, activation_checkpoint_func=self._run_segment), outside.recording():
-            outputs = forward(inputs, *args, **kwargs)
-        is_last = "labels" in kwargs
-        result = outputs[0] if is_last else outputs
+    def __exit__(self, *_: object) -> None:
+        self._stage.probe = None
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self._outside.paused()
+
+    def run_pass(self, forward: Callable[[Any], Any], inputs: Any) -> Any:
+        outside, received, sources = self._outside, bytes_by_storage(inputs), _needing_gradients(inputs)
+        with overridden(self._module, activation_checkpoint_func=self._run_segment), outside.recording():
+            outputs = forward(inputs)
+        result = outputs[0] if self._is_last else outputs
         root, sent = _root_of(result.total if isinstance(result, LossSum) else result), bytes_by_storage(result)
 
         alive = {key: size for key, size in outside.alive().items() if key not in sent or key in outside.saved}
@@ -195,7 +159,7 @@ class StageProbe:
         layers, shared = self._layer_blocks()
         front = front._replace(saved=front_saved + shared, peak=max(front.peak, outside.peak, front_saved + shared))
         self.cost = StageCost(
-            (front, *layers, back), size_of(inputs), 0 if is_last else size_of(outputs), bool(sources)
+            (front, *layers, back), size_of(inputs), 0 if self._is_last else size_of(outputs), bool(sources)
         )
         return outputs
 
@@ -204,7 +168,7 @@ class StageProbe:
         number = max(self._layers, default=self._stage.layers.start - 1) + 1
         return self._measured(number, True, function, inputs, {})
 
-    def _run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._measured(number, self._stage.recomputes(number), function, args, kwargs)
 
     def _measured(self, number: int, always: bool, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -287,7 +251,3 @@ class StageProbe:
         absent = max(blocks.values(), key=lambda block: block.saved) if drops else Block()
         layers = [fastest[blocks[number][3:]] if number in blocks else absent for number in self._stage.layers]
         return layers, sum(size for key, size in sizes.items() if uses[key] > 1)
-
-
-def size_of(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
 
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
+from zero_ext.patching import overridden
 from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.planner.costs import Link
+from zero_ext.pipe.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.pipe.optim.gradients import tied_across_ranks
-from zero_ext.pipe.plan.costs import Link
-from zero_ext.pipe.plan.state import OptimizerCost, Training, Weights
 
 _DEFAULT_BUCKET = 5e8  # DeepSpeed's reduce_bucket_size
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -37,18 +39,18 @@ def is_enabled(config: Mapping[str, Any], *sections: str) -> bool:
 
 
 def training_of(
-    config: Mapping[str, Any], replicas: int, weight_bytes: int, optimizer: OptimizerCost, device: torch.device
+    config: Mapping[str, Any], replicas: int, model: torch.nn.Module, optimizer: OptimizerCost, device: torch.device
 ) -> Training:
-    """``weight_bytes`` counts where the config names no precision."""
     zero, bf16 = config.get("zero_optimization") or {}, is_enabled(config, "bf16", "bfloat16")
     zero = zero if isinstance(zero, Mapping) else {"stage": 1}
-    weight_bytes = 2 if bf16 or is_enabled(config, "fp16") else weight_bytes
+    own_bytes = max((p.element_size() for p in model.parameters() if p.requires_grad), default=4)
+    weight_bytes = 2 if bf16 or is_enabled(config, "fp16") else own_bytes
     stage, gradient_dtype = int(zero.get("stage", 0)), (config.get("data_types") or {}).get("grad_accum_dtype")
-    buffers = zero.get("contiguous_gradients", True) * (2 if stage < 3 and zero.get("overlap_comm") else 1)
 
     def offloads(what: str) -> bool:
         return device.type != "cpu" and (zero.get(what) or {}).get("device", "none") != "none"
 
+    is_contiguous = bool(zero.get("contiguous_gradients", True) or (stage < 3 and offloads("offload_optimizer")))
     return Training(
         zero_stage=stage,
         replicas=replicas,
@@ -56,9 +58,11 @@ def training_of(
         gradient_bytes=_BYTES.get(gradient_dtype, weight_bytes),  # type: ignore[arg-type]
         bf16=bf16,
         optimizer=optimizer,
-        bucket=int(float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET))) * buffers,
+        bucket=int(float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET))),
+        buckets=is_contiguous * (2 if stage < 3 and zero.get("overlap_comm") else 1),
         offloads_optimizer=offloads("offload_optimizer"),
         offloads_weights=offloads("offload_param"),
+        on_host=device.type == "cpu",
     )
 
 
@@ -89,9 +93,8 @@ def state_of(engine: Any) -> tuple[Weights, Training]:
     weights = weights_of(parameters)._replace(
         unit_bytes=unit_bytes, loose_bytes=loose + weights_of(tied).unit_bytes, at_rest=_bytes_at_rest(engine)
     )
-    width = max((p.element_size() for p in parameters if p.requires_grad), default=4)
     updates = optimizer_cost(engine.basic_optimizer, engine.device)
-    return weights, training_of(engine.config, engine.dp_world_size, width, updates, engine.device)
+    return weights, training_of(engine.config, engine.dp_world_size, module, updates, engine.device)
 
 
 def _bytes_at_rest(engine: Any) -> int:
@@ -103,9 +106,23 @@ def _bytes_at_rest(engine: Any) -> int:
         found += [held, [vars(bucket) for bucket in held.get("ipg_buckets", {}).values()]]
     # ZeRO-3 leaves small weights gathered, from the first update on.
     to_come = weights_of(p for p in module.parameters() if getattr(p, "ds_persist", False) and not p.numel()).unit_bytes
-    return to_come + sum(
-        bytes_by_storage([t for t in tensors_in(found) if t.device.type == engine.device.type]).values()
-    )
+    return to_come + _bytes_on(engine.device, found)
+
+
+def resident_bytes(engine: Any) -> int:
+    """Of the weights and of as much of the optimizer's state as there is by now."""
+    return _bytes_at_rest(engine) + _bytes_on(engine.device, [*getattr(engine.basic_optimizer, "state", {}).values()])
+
+
+def _bytes_on(device: torch.device, value: Any) -> int:
+    return sum(bytes_by_storage([tensor for tensor in tensors_in(value) if tensor.device.type == device.type]).values())
+
+
+def flattening_on_host(settings: PipelineSettings) -> contextlib.AbstractContextManager[None]:
+    """While an engine is built. ZeRO-1 and 2 would hold the weights twice on a device that seems to have the room."""
+    if settings.memory_budget is None:
+        return contextlib.nullcontext()
+    return overridden(get_accelerator(), available_memory=lambda *_: 0)
 
 
 def limit_weights_kept_whole(engine: Any) -> int:
@@ -146,7 +163,7 @@ def _tried(optimizer: Any, group: Mapping[str, Any], device: torch.device) -> Op
     return OptimizerCost(round(state / 4, 2), round(for_all, 2), round(max(few - 2 * for_all, 0), 2))
 
 
-def measure_link(device: torch.device) -> Link:
+def measure_link(device: torch.device, room: float) -> Link:
     """Collective over the job. A ring is as slow as its slowest link, so one all-reduce finds that."""
     if (world := dist.get_world_size()) == 1:
         return Link()
@@ -157,7 +174,8 @@ def measure_link(device: torch.device) -> Link:
         tensor[0].item()
         return time.perf_counter() - start
 
-    small, large = torch.zeros(1, device=device), torch.zeros(2**17 if device.type == "cpu" else 2**22, device=device)
+    size = min(2**19 if device.type == "cpu" else 2**24, int(room))
+    small, large = torch.zeros(1, device=device), torch.zeros(size // 4 + 1, device=device)
     times = torch.tensor([min(seconds(tensor) for _ in range(4)) for tensor in (small, large)], device=device)
     dist.all_reduce(times, dist.ReduceOp.MAX)
     (short, long), hops = times.tolist(), 2 * (world - 1)

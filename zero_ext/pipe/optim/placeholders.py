@@ -10,6 +10,7 @@ import torch
 
 from zero_ext.checkpoint.saved.names import PLACEHOLDER
 from zero_ext.comm import accelerator_device
+from zero_ext.pipe.stock import engine_dtype
 
 
 def fit_optimizer(arguments: dict[str, Any], is_for_whole_model: bool) -> None:
@@ -42,7 +43,7 @@ def fit_optimizer(arguments: dict[str, Any], is_for_whole_model: bool) -> None:
         if needs_one and not any(weight.requires_grad for weight in weights):
             name, placeholder = (
                 f"{PLACEHOLDER}{number}",
-                torch.nn.Parameter(torch.zeros(1, device=accelerator_device())),
+                torch.nn.Parameter(torch.zeros(1, dtype=engine_dtype(config), device=accelerator_device())),
             )
             placeholder.use_muon = False  # type: ignore[attr-defined]  # DeepSpeed has already marked the others
             module.register_parameter(name, placeholder)

@@ -168,11 +168,11 @@ class MicroBatchReduction(StepReduction):
                 self._last_entered[action[1:]] = position
             sweep.advance(position)
 
-        idle, stage.enter_unit = stage.enter_unit, enter_unit
+        idle, stage.before_unit = stage.before_unit, enter_unit
         try:
             yield
         finally:
-            stage.enter_unit = idle
+            stage.before_unit = idle
         sweep.finish()
         self._sweep = None
 

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.zero import partition_parameters
 
 from zero_ext.comm import accelerator_device
 from zero_ext.patching import Patches
+from zero_ext.pipe.stock import engine_dtype
 
 
 def shard_stages_separately(patches: Patches) -> None:
@@ -59,6 +61,14 @@ def _synchronize_tied_weights(stock: Callable[[Any], None], module: Any) -> None
         shard = weight.ds_tensor.to(accelerator_device())
         dist.broadcast(shard, dist.get_global_rank(group, 0), group)
         weight.ds_tensor.copy_(shard)
+
+
+def shard_from_host(module: Any, config: dict[str, Any], parsed: Any) -> None:
+    """Collective over the stage's replicas. The engine would first move all the weights to the device."""
+    device, grid = accelerator_device(), module.mpu()
+    if parsed.zero_optimization_stage == 3 and any(weight.device.type != device.type for weight in module.parameters()):
+        group, dtype = grid.get_data_parallel_group(), engine_dtype(parsed) or torch.float32
+        partition_parameters.Init(module, group, config_dict_or_path=config, dtype=dtype, mpu=grid)
 
 
 def sharded_beyond_stage(module: Any) -> bool:

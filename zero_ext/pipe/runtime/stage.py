@@ -3,7 +3,8 @@
 import abc
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from deepspeed.runtime import utils
@@ -17,6 +18,16 @@ from zero_ext.pipe.runtime.recompute import checkpoint_function, recompute
 Unit = list[torch.nn.Parameter]
 
 
+class Probe(Protocol):
+    """Measures a stage, and for that runs its forward pass and each of its layers."""
+
+    def run_pass(self, forward: Callable[[Any], Any], inputs: Any) -> Any: ...
+
+    def run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any: ...
+
+    def paused(self) -> AbstractContextManager[None]: ...
+
+
 class Stage(abc.ABC):
     model: torch.nn.Module  # whose code it runs
 
@@ -24,7 +35,8 @@ class Stage(abc.ABC):
         self.index, self.layers, self.name = index, layers, f"Stage {index}"
         self.recomputed: frozenset[int] = frozenset()  # may change between two forward passes
         self.checkpointed: frozenset[int] = frozenset()  # recomputed too, by the model's own settings
-        self.enter_unit: Callable[[int], None] = _nothing_to_gather
+        self.probe: Probe | None = None
+        self.before_unit: Callable[[int], None] = lambda position: None  # ZeRO gathers weights here
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
 
     @abc.abstractmethod
@@ -41,6 +53,8 @@ class Stage(abc.ABC):
 
     def run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Every kind of stage calls its layers through this. ``number`` counts through the whole model."""
+        if self.probe is not None:
+            return self.probe.run_layer(number, function, *args, **kwargs)
         return recompute(function, *args, **kwargs) if self.recomputes(number) else function(*args, **kwargs)
 
     def recomputes(self, number: int) -> bool:
@@ -49,6 +63,10 @@ class Stage(abc.ABC):
     def end_step(self) -> None:  # noqa: B027
         """Forget what was kept for the step's passes, whether or not they all ran."""
 
+    def enter_unit(self, position: int) -> None:
+        with nullcontext() if self.probe is None else self.probe.paused():  # a plan counts gathered weights apart
+            self.before_unit(position)
+
     def units(self) -> list[Unit]:
         """Groups of parameters that ZeRO gathers and reduces together, in the order of their use.
 
@@ -56,10 +74,6 @@ class Stage(abc.ABC):
         units, but not go back. Parameters in no unit, or in several, stay whole through the pass.
         """
         return []
-
-
-def _nothing_to_gather(position: int) -> None:
-    return None
 
 
 class LayerStage(Stage):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from zero_ext.pipe.plan.costs import Link
+from zero_ext.pipe.budget.planner.costs import Link
 
 _MASTER = 4  # bytes of a master weight
 _DOUBLE = 8  # ZeRO takes the norm of each gradient in this width
@@ -41,10 +41,12 @@ class Training(NamedTuple):
     gradient_bytes: int = 4  # in which gradients add up
     bf16: bool = False
     optimizer: OptimizerCost = OptimizerCost()
-    bucket: int = 0  # elements of ZeRO's reduction buffers
+    bucket: int = 0  # elements of a reduction buffer of ZeRO's
+    buckets: int = 1
     kept_whole: int = 0  # elements that ZeRO-3 may keep gathered between passes
     offloads_optimizer: bool = False  # to memory that the budget does not cover
     offloads_weights: bool = False
+    on_host: bool = False  # the device is the CPU, so there is no other memory
 
 
 class Footprint(NamedTuple):
@@ -53,6 +55,7 @@ class Footprint(NamedTuple):
     at_step: float  # on top of the resident bytes, while gradients are reduced and the optimizer runs
     keeps_gradients: bool  # a stage's whole gradients stay from its first backward pass to the end of the step
     piles_up_gradients: bool  # they stay at least to the end of each pass
+    at_start: float = 0  # in all, while DeepSpeed builds its optimizer
 
 
 def footprint(weights: Weights, training: Training, reduce: str | None) -> Footprint:
@@ -92,7 +95,7 @@ def _with_bf16_optimizer(weights: Weights, training: Training) -> Footprint:
 
 def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Footprint:
     width, shard = training.weight_bytes, weights.trainable / training.replicas
-    whole, bucket = weights.trainable * width, training.bucket * width
+    whole, bucket = weights.trainable * width, training.bucket * training.buckets * width
     all_weights, keeps = weights.frozen_bytes + whole, training.zero_stage == 1 or reduce == "step"
     master = _updated_bytes(weights, training)
     own_gradients = 0 if training.offloads_optimizer else shard * training.gradient_bytes
@@ -107,7 +110,15 @@ def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Foot
         flattened = 2 * own_gradients + master * (training.gradient_bytes < _MASTER)
         reduction = (whole if keeps else weights.loose_bytes) + own_gradients + bucket + sending
         in_passes = unreduced + own_gradients * (not keeps) + bucket * (reduce != "step")
-        return Footprint(resident + all_weights, in_passes, max(norm, flattened, reduction, update), keeps, keeps)
+        if training.offloads_optimizer:
+            reduction += norm  # of each gradient on its way to the host
+            # Gradients that pass by the bucket stay on the device to the end of the pass, though the host has them.
+            if not keeps and weights.largest > training.bucket:
+                in_passes += min(whole, (shard + 2 * weights.largest) * width)
+        # The weights are copied into one buffer, on the host, and this rank's shard is copied out of that.
+        at_start = all_weights + (whole if training.on_host else shard * width)
+        at_step = max(norm, flattened, reduction, update)
+        return Footprint(resident + all_weights, in_passes, at_step, keeps, keeps, at_start)
 
     resident += all_weights / training.replicas * (not training.offloads_weights) + own_gradients + bucket
     in_use = training.kept_whole * width + weights.loose_bytes + 2 * weights.unit_bytes  # with the next unit

@@ -6,10 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from zero_ext.pipe.plan.costs import Block, StageCost
+from zero_ext.pipe.budget.planner.costs import Block, StageCost
+from zero_ext.pipe.budget.planner.search import Job, Mode, Plan, RankPlan, fit_rank, plan_for
+from zero_ext.pipe.budget.planner.state import Weights
 from zero_ext.pipe.plan.schedules import Placement
-from zero_ext.pipe.plan.search import Job, Mode, Plan, RankPlan, fit_rank, plan_for
-from zero_ext.pipe.plan.state import Weights
 
 Partition = tuple[int, ...]
 

@@ -6,24 +6,33 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan import schedules, timeline
-from zero_ext.pipe.plan.costs import Choice, Link, Memory, StageCost, ladder_of
+from zero_ext.pipe.budget.planner import timeline
+from zero_ext.pipe.budget.planner.costs import Choice, Link, Memory, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.state import Training, Weights, footprint, traffic
+from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.plan.overlap import tuned
 from zero_ext.pipe.plan.schedules import Action, Placement
-from zero_ext.pipe.plan.state import Training, Weights, footprint, traffic
 
 # The share of a budget that a plan may use. The rest is for kernels' scratch space and for fetched data.
 USABLE = 0.975
 # A later candidate must be this much better to win, so that noise in measured times does not decide.
 _CLEARLY = 0.98
 
+Budgets = tuple[float, ...]  # one for each rank of a pipeline
+
+
+class Peaks(NamedTuple):
+    in_passes: float = 0
+    at_step: float = 0  # while gradients are reduced and the optimizer runs
+
 
 class Job(NamedTuple):
     training: Training
     num_micro_batches: int
-    budgets: tuple[float, ...]  # one for each rank of a pipeline
+    budgets: Budgets
     link: Link = Link()
     overlap: bool = False
+    unforeseen: tuple[Peaks, ...] = ()  # for each rank, what its allocator has shown on top of earlier plans
 
 
 class Mode(NamedTuple):
@@ -34,7 +43,8 @@ class Mode(NamedTuple):
 class RankPlan(NamedTuple):
     choices: tuple[Choice, ...]  # one for each of its stages
     resident: float
-    peak: float
+    peak: float  # from the start of initialize on
+    phases: Peaks
     load: float  # the budget that it needs, over the one that it has
     busy_seconds: float
     spare_per_micro_batch: float  # bytes that each micro-batch in flight could hold on top
@@ -49,6 +59,10 @@ class Plan(NamedTuple):
     @property
     def load(self) -> float:
         return max(rank.load for rank in self.ranks)
+
+    @property
+    def peaks(self) -> list[float]:
+        return [rank.peak for rank in self.ranks]
 
     @property
     def fits(self) -> bool:
@@ -124,26 +138,26 @@ def fit_rank(
     gradients = [sum(block.gradients for block in stage.blocks) for stage in stages]
     # What waits to be sent, and what has arrived ahead of its pass.
     in_transit = (4 if job.overlap else 2) * max(max(stage.input, stage.output) for stage in stages)
+    unforeseen = job.unforeseen[rank] if job.unforeseen else Peaks()
+    fixed = state.resident + state.in_passes + in_transit + unforeseen.in_passes
     chosen = [ladder.at(ladder.top) for ladder in ladders]
 
     def in_passes(position: int, choice: Choice) -> float:
         memory = [(choice if index == position else other).memory for index, other in enumerate(chosen)]
-        return (
-            state.resident + state.in_passes + in_transit + timeline.peak_in_passes(moments, memory, gradients, state)
-        )
+        return fixed + timeline.peak_in_passes(moments, memory, gradients, state)
 
-    usable, at_step = job.budgets[rank] * USABLE, state.resident + state.at_step
-    limit = max(usable, at_step, in_passes(0, chosen[0]))
+    usable, at_step = job.budgets[rank] * USABLE, state.resident + state.at_step + unforeseen.at_step
+    limit = max(usable, at_step, state.at_start, in_passes(0, chosen[0]))
     # A later stage holds fewer micro-batches, so keeping one of its layers takes fewer bytes.
     for position in reversed(range(len(stages))):
         chosen[position] = ladders[position].lowest(lambda choice: in_passes(position, choice) <= limit)  # noqa: B023
-    busiest = in_passes(0, chosen[0])
-    peak = max(busiest, at_step)
+    phases = Peaks(in_passes(0, chosen[0]), at_step)
+    peak = max(*phases, state.at_start)
     between = traffic(weights, job.training, mode.reduce, job.link)
     busy = sum(choice.forward + choice.backward for choice in chosen) + between.per_forward + between.per_backward
     in_flight = 1 + max(sum(moment.held) + sum(moment.deferred) for moment in moments)
-    spare = max(usable - busiest, 0) / in_flight
-    return RankPlan(tuple(chosen), state.resident, peak, peak / usable, busy * job.num_micro_batches, spare)
+    spare = max(usable - phases.in_passes, 0) / in_flight
+    return RankPlan(tuple(chosen), state.resident, peak, phases, peak / usable, busy * job.num_micro_batches, spare)
 
 
 def choice_within(stage: StageCost, planned: Choice, spare: float) -> Choice:

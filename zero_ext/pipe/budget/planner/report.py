@@ -1,17 +1,27 @@
 """A plan in words: its table, and why a budget cannot be met."""
 
 import itertools
+import json
 import math
 from collections.abc import Sequence
 
-from zero_ext.pipe.plan.search import USABLE, Job, Plan
+from zero_ext.pipe.budget.planner.search import USABLE, Budgets, Job, Plan
+
+
+def _unit_of(size: float) -> tuple[int, str]:
+    return next((pair for pair in ((10**9, "GB"), (10**6, "MB")) if size >= pair[0]), (10**3, "kB"))
+
+
+def _rounded_up(size: float) -> int:
+    unit = _unit_of(size)[0]
+    step = unit // (10 if size >= 100 * unit else 100)
+    return math.ceil(size / step) * step
 
 
 def size_text(size: float) -> str:
     """Rounded up, and in a form that the config takes."""
-    unit, name = next((pair for pair in ((1e9, "GB"), (1e6, "MB")) if size >= pair[0]), (1e3, "kB"))
-    digits = 1 if size >= 100 * unit else 2
-    return f"{math.ceil(size / unit * 10**digits - 1e-6) / 10**digits:g} {name}"
+    unit, name = _unit_of(size)
+    return f"{_rounded_up(size) / unit:.10g} {name}"
 
 
 def plan_table(plan: Plan, job: Job, partition: Sequence[int]) -> str:
@@ -33,13 +43,24 @@ def mode_text(plan: Plan) -> str:
     return f"schedule {plan.mode.schedule}" + (f", reduce {plan.mode.reduce}" if plan.mode.reduce else "")
 
 
-def smallest_budget(plan: Plan, job: Job) -> str:
-    needs = [rank.peak / USABLE for rank in plan.ranks]
-    return size_text(max(needs)) if len(set(job.budgets)) == 1 else f"[{', '.join(map(size_text, needs))}]"
+def budgets_for(peaks: Sequence[float], like: Budgets) -> Budgets:
+    """The least that a user can write for these peaks: one size for all, unless those in ``like`` differ."""
+    needs = [_rounded_up(peak / USABLE + 1) for peak in peaks]
+    return (max(needs),) * len(needs) if len(set(like)) == 1 else tuple(needs)
 
 
-def refusal(plan: Plan, job: Job, remedies: Sequence[str] = ()) -> str:
-    """``plan`` is the one that comes closest."""
+def budgets_text(budgets: Budgets) -> str:
+    return size_text(budgets[0]) if len(set(budgets)) == 1 else json.dumps([*map(size_text, budgets)])
+
+
+def _cannot_be_met(enough: Budgets, where: str = "") -> str:
+    return (
+        f"zero_ext.pipeline.memory_budget cannot be met{where}. The smallest budget that can is {budgets_text(enough)}."
+    )
+
+
+def refusal(plan: Plan, job: Job, remedies: Sequence[str] = (), enough: Budgets = ()) -> str:
+    """``plan`` is the one that comes closest. ``enough`` is the budget to name, if it is not what that plan needs."""
     rank = max(range(len(plan.ranks)), key=lambda rank: plan.ranks[rank].load)
     worst, training = plan.ranks[rank], job.training
     helps = ["more stages", *remedies]
@@ -47,13 +68,22 @@ def refusal(plan: Plan, job: Job, remedies: Sequence[str] = ()) -> str:
         helps.insert(0, "smaller or shorter micro-batches")
     if training.replicas > 1 and training.zero_stage < 3:
         helps.append(f"ZeRO-{training.zero_stage + 1}")
-    if training.zero_stage and training.bucket * training.weight_bytes > worst.peak / 20:
+    if training.zero_stage and training.bucket * training.buckets * training.weight_bytes > worst.peak / 20:
         helps.append("a smaller zero_optimization.reduce_bucket_size")
     if training.optimizer.temporaries or training.optimizer.temporaries_per_tensor:
         helps.append("a fused optimizer")
     helps.append("fewer trainable weights, as with LoRA")
     return (
-        f"zero_ext.pipeline.memory_budget cannot be met. The smallest budget that can is {smallest_budget(plan, job)}. "
+        f"{_cannot_be_met(enough or budgets_for(plan.peaks, job.budgets))} "
         f"Pipeline rank {rank} may use {size_text(job.budgets[rank])} and would peak at {size_text(worst.peak)}, of "
         f"which {size_text(worst.resident)} is weights and optimizer state. What would help: {'; '.join(helps)}."
+    )
+
+
+def refusal_of_evaluation(peaks: Sequence[float], budgets: Budgets, enough: Budgets) -> str:
+    rank = max(range(len(peaks)), key=lambda rank: peaks[rank] / budgets[rank])
+    return (
+        f"{_cannot_be_met(enough, ' in this evaluation')} Pipeline rank {rank} may use {size_text(budgets[rank])} and "
+        f"peaked at {size_text(peaks[rank])}. What would help: smaller or shorter batches, as with "
+        "per_device_eval_batch_size; the loss alone, since return_logits and compute_metrics need whole logits."
     )

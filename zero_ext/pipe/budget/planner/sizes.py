@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from zero_ext.pipe.plan.costs import StageCost, combined
+from zero_ext.pipe.budget.planner.costs import StageCost, combined
 
 Costs = tuple[StageCost, ...]  # of every stage
 
@@ -14,15 +14,16 @@ _STEPS = 16  # distinct costs between two measured sizes
 
 
 class Size(NamedTuple):
-    """Of a micro-batch's inputs. No cost falls when one of these grows."""
+    """Of a micro-batch's inputs. Within one kind, no cost falls when one of the figures grows."""
 
     integers: int = 0  # elements, such as tokens
     floats: int = 0  # elements, such as pixels
     length: int = 0  # the longest dimension after the first
-    padded: int = 0  # 1 if a mask hides something, for which attention keeps more
+    unmasked: int = 0  # the ones in its masks, since some kernels leave out padding
+    kind: int = 0  # plain, padded and packed rows take different kernels, and any of them may need the most
 
     def is_within(self, other: "Size", stretch: float = 1.0) -> bool:
-        return all(mine <= theirs * stretch for mine, theirs in zip(self, other, strict=True))
+        return self.kind == other.kind and all(a <= b * stretch for a, b in zip(self, other, strict=True))
 
     @property
     def elements(self) -> int:
@@ -43,6 +44,9 @@ class Measurements:
 
     def covers(self, size: Size) -> bool:
         return any(size.is_within(known, _STRETCH) for known in self.measured)
+
+    def fewest_elements(self, like: Size) -> int:
+        return min(known.elements for known in self.measured if known.kind == like.kind)
 
     def at(self, size: Size) -> Costs:
         above = [known for known in self.measured if size.is_within(known)]

@@ -1,18 +1,32 @@
-"""A Transformers model's costs, traced from the shapes of its weights. It reads no values, so meta weights do."""
+"""A transformer's costs, traced from the shapes of its weights. It reads no values, so meta weights do."""
 
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from zero_ext.pipe.budget.planner.costs import Block, Link
+from zero_ext.pipe.budget.planner.partition import ModelCost, Part
 from zero_ext.pipe.budget.setting import weights_of
 from zero_ext.pipe.chunked_loss.kernel import rows_per_tile
-from zero_ext.pipe.plan.costs import Block
-from zero_ext.pipe.plan.partition import ModelCost, Part
 
 _FP32 = 4
+
+
+class Architecture(NamedTuple):
+    """A number that is not known is 0."""
+
+    whole: nn.Module
+    layers: Sequence[nn.Module]
+    head: nn.Module | None
+    width: int
+    attention_heads: int
+    head_width: int
+    longest_row: int
+    active_experts: float  # the share of a layer's experts that a token passes through
+    keeps_attention_scores: bool
 
 
 class Batch(NamedTuple):
@@ -28,9 +42,10 @@ class Device(NamedTuple):
 
     flops: float
     bytes_per_second: float
+    link: Link
 
 
-CPU, GPU = Device(6e10, 8e9), Device(3e14, 1.5e12)
+CPU, GPU = Device(6e10, 8e9, Link(1.25e9, 1e-4)), Device(3e14, 1.5e12, Link(12.5e9, 2e-5))
 
 
 class Precision(NamedTuple):
@@ -38,15 +53,9 @@ class Precision(NamedTuple):
     activation_bytes: int
 
 
-def estimate(
-    model: Any,
-    layers: Sequence[nn.Module],
-    batch: Batch,
-    precision: Precision,
-    device: Device,
-) -> ModelCost:
-    tracer, output = _Tracer(model.config.get_text_config(), batch, precision, device), model.get_output_embeddings()
-    head = [] if output is None else list(output.parameters())
+def estimate(architecture: Architecture, batch: Batch, precision: Precision, device: Device) -> ModelCost:
+    tracer, model, layers = _Tracer(architecture, batch, precision, device), architecture.whole, architecture.layers
+    head = [] if architecture.head is None else list(architecture.head.parameters())
     embedded = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
     tied = [parameter for parameter in head if parameter in embedded]
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
@@ -74,9 +83,9 @@ class _Product(NamedTuple):
 
 
 class _Tracer:
-    def __init__(self, config: Any, batch: Batch, precision: Precision, device: Device) -> None:
-        self._config, self._batch, self._precision, self._device = config, batch, precision, device
-        self._width = _number(config, "hidden_size", "d_model")
+    def __init__(self, model: Architecture, batch: Batch, precision: Precision, device: Device) -> None:
+        self._model, self._batch, self._precision, self._device = model, batch, precision, device
+        self._width = model.width
         self._column = batch.tokens * precision.activation_bytes  # the bytes of one feature, for all tokens
         self.hidden = batch.tokens * self._width * precision.weight_bytes
 
@@ -84,17 +93,15 @@ class _Tracer:
         products, tokens = list(self._products(layer)), self._batch.tokens
         flops = [2 * tokens * product.inputs * product.outputs * product.times for product in products]
         trained = [product for product in products if product.trains]
-        heads = _number(self._config, "num_attention_heads")
+        heads = self._model.attention_heads
         # Causal attention does half of its two products.
-        attention = (
-            2 * tokens * self._batch.length * (heads * _number(self._config, "head_dim") or self._width) * bool(heads)
-        )
+        attention = 2 * tokens * self._batch.length * (heads * self._model.head_width or self._width) * bool(heads)
 
         # A product keeps its input if it trains, and the step after it keeps about as much as its output.
         features = sum((p.inputs * p.trains + p.outputs * (not p.is_adapter)) * p.times for p in products)
         norms = sum("norm" in type(child).__name__.lower() for child in layer.children())
         saved = self._column * features + norms * self._width * (tokens * _FP32 + self._column)
-        if getattr(self._config, "_attn_implementation", None) == "eager":
+        if self._model.keeps_attention_scores:
             saved += heads * self._batch.length * (tokens * _FP32 + self._column * (self._column < tokens * _FP32))
         if self._precision.activation_bytes < self._precision.weight_bytes:  # autocast's copies of the weights
             saved += sum(p.inputs * p.outputs for p in products) * self._precision.activation_bytes
@@ -142,8 +149,6 @@ class _Tracer:
         return Part(Block(seconds / 2, seconds / 2, saved=saved, peak=peak, gradients=gradients), weights)
 
     def _products(self, layer: nn.Module) -> Iterator[_Product]:
-        experts = _number(self._config, "num_local_experts", "num_experts", "n_routed_experts")
-        active = _number(self._config, "num_experts_per_tok", "top_k_experts", "moe_topk") / experts if experts else 1.0
         for name, module in layer.named_modules():
             is_routed = "experts" in name.split(".")
             for parameter in module.parameters(recurse=False) if not isinstance(module, nn.Embedding) else ():
@@ -154,7 +159,7 @@ class _Tracer:
                 if isinstance(module, nn.Linear):
                     outputs, inputs = module.out_features, module.in_features
                 copies = len(parameter) if is_routed and parameter.dim() > 2 else 1
-                times = copies * (active or 1.0 if is_routed else 1.0)
+                times = copies * (self._model.active_experts or 1.0 if is_routed else 1.0)
                 yield _Product(inputs, outputs, times, parameter.requires_grad, "lora_" in name)
 
     def _seconds(self, flops: float, moved: float) -> float:
@@ -163,14 +168,3 @@ class _Tracer:
 
 def _as_matrix(kernel: torch.Tensor) -> tuple[int, int]:
     return len(kernel), kernel.numel() // max(len(kernel), 1)
-
-
-def _number(config: Any, *names: str) -> int:
-    """The first of these settings that the config has as one number, or 0."""
-    for name in names:
-        try:
-            if type(value := getattr(config, name)) is int:
-                return value
-        except (AttributeError, RuntimeError):  # the latter for a setting that differs from layer to layer
-            continue
-    return 0

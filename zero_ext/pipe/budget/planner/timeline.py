@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from zero_ext.pipe.plan.costs import Choice, Memory
+from zero_ext.pipe.budget.planner.costs import Choice, Memory
+from zero_ext.pipe.budget.planner.state import Footprint
 from zero_ext.pipe.plan.lowering import Message, PlanError, made_by, needed_by
 from zero_ext.pipe.plan.schedules import Action, B, F, I, Pass, Placement, W
-from zero_ext.pipe.plan.state import Footprint
 
 
 class Moment(NamedTuple):

@@ -1,0 +1,43 @@
+"""Brings a rank's weights to its device, where they never lie in a wider type or, under ZeRO-3, all at once."""
+
+import re
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from zero_ext.hf import loading
+from zero_ext.hf.deferred import Deferred
+
+_CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+
+def home_of(parsed: Any, device: torch.device) -> torch.device:
+    """Where weights wait for the engine. ZeRO-3 takes them from the host one at a time."""
+    return torch.device("cpu") if parsed.zero_optimization_stage == 3 else device
+
+
+def place(
+    model: nn.Module,
+    names: Mapping[torch.Tensor, str],
+    tied: Container[torch.Tensor],
+    parsed: Any,
+    device: torch.device,
+    dtype: torch.dtype | None,
+) -> None:
+    """What is ``tied`` across ranks goes to the device in any case, to be broadcast."""
+    listed = getattr(parsed, "keep_in_fp32_modules", None)
+    in_fp32 = [pattern.replace("*", ".*") for pattern in listed] if isinstance(listed, list | tuple) else []
+    groups: dict[tuple[torch.device, torch.dtype | None], list[str]] = {}
+    for tensor, name in names.items():
+        home, cast = device, None
+        if isinstance(tensor, nn.Parameter):
+            if tensor.dtype in _CASTABLE and not any(re.search(pattern, name) for pattern in in_fp32):
+                cast = dtype
+            if tensor not in tied:  # a quantized weight has its own way of moving, which the engine will take
+                is_plain = type(tensor) is nn.Parameter or isinstance(tensor, Deferred)
+                home = home_of(parsed, device) if is_plain else tensor.device
+        groups.setdefault((home, cast), []).append(name)
+    for (home, cast), group in groups.items():
+        loading.materialize(model, group, home, cast)

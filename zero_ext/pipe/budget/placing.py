@@ -1,0 +1,71 @@
+"""Gathers what the choice of a layout needs, before any weight is placed or read."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch.distributed as dist
+from deepspeed.accelerator import get_accelerator
+
+from zero_ext import comm
+from zero_ext.config import PipelineSettings
+from zero_ext.errors import ConfigError
+from zero_ext.pipe.budget import setting
+from zero_ext.pipe.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
+from zero_ext.pipe.budget.planner import report
+from zero_ext.pipe.budget.planner.costs import Link
+from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
+from zero_ext.pipe.budget.planner.partition import ModelCost
+from zero_ext.pipe.budget.planner.search import Job
+from zero_ext.pipe.budget.planner.state import OptimizerCost
+
+# Sequence lengths to assume where nothing is known. A budget assumes the worse, since the layers cannot move later.
+_USUAL_LENGTH, _LONG_LENGTH = 1024, 4096
+# A layout must leave room, by recomputing, for micro-batches this much larger than expected.
+_HEADROOM = 1.5
+
+
+def choose_layout(
+    model: Architecture,
+    batch: Batch | None,
+    settings: PipelineSettings,
+    config: Mapping[str, Any],
+    optimizer: Any = None,
+) -> tuple[Layout, Layouts]:
+    """Collective over the job. ``batch`` is the one to expect, if that is known."""
+    ranks = settings.stages or 1
+    device, has_budget = comm.accelerator_device(), settings.memory_budget is not None
+    replicas, rates = dist.get_world_size() // ranks, CPU if device.type == "cpu" else GPU
+    rows, count = _batch_sizes(config, replicas)
+    is_known = has_budget and hasattr(optimizer, "param_groups")
+    updates = setting.optimizer_cost(optimizer, device) if is_known else OptimizerCost()
+    training = setting.training_of(config, replicas, model.whole, updates, device)
+    job = Job(
+        training, count, setting.budgets_of(settings, ranks), rates.link if has_budget else Link(), settings.overlap
+    )
+    autocasts = setting.is_enabled(config, "torch_autocast")
+    precision = Precision(training.weight_bytes, 2 if autocasts else training.weight_bytes)
+    length = min(model.longest_row or _LONG_LENGTH, _LONG_LENGTH if has_budget else _USUAL_LENGTH)
+    batch = batch or Batch(rows * length, length)
+    tokens, length, percent = comm.world("the choice of a partition").max(*batch[:2], round(100 * batch.targets))
+
+    def cost_at(scale: float) -> ModelCost:
+        scaled = Batch(math.ceil(tokens * scale), math.ceil(length * scale), percent / 100)
+        return estimate(model, scaled, precision, rates)
+
+    layouts = Layouts(cost_at(1), cost_at(_HEADROOM), settings, job)
+    layout = layouts.best()
+    # A refusal is left to the first step, which knows the smallest budget exactly, unless it would never get there.
+    if not layout.plan.fits and max(rank.resident for rank in layout.plan.ranks) > get_accelerator().total_memory():
+        raise ConfigError(
+            f"{report.refusal(layout.plan, job)} These are estimates, for micro-batches of {tokens} tokens."
+        )
+    return layout, layouts
+
+
+def _batch_sizes(config: Mapping[str, Any], replicas: int) -> tuple[int, int]:
+    """The rows of a micro-batch and the micro-batches of a step. DeepSpeed checks these settings later."""
+    keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+    total, rows, count = (value if type(value := config.get(key)) is int else 0 for key in keys)
+    rows = rows or total // (replicas * (count or 1))
+    return max(rows, 1), max(count or total // (replicas * max(rows, 1)), 1)
