@@ -14,8 +14,8 @@ from zero_ext.hf.split import objectives, own_saving
 from zero_ext.hf.split.forward import ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
+from zero_ext.hf.split.view import SplitModelView
 from zero_ext.pipe.budget.planner.layouts import Layouts
-from zero_ext.pipe.checkpoint.views import SplitModelView
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.module import PipelineModule
 from zero_ext.pipe.plan.schedules import Placement

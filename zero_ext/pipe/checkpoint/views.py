@@ -91,30 +91,6 @@ class PipelineView(ModelView):
         return functools.partial(random_state.restore, self.engine.grid, saved)
 
 
-class SplitModelView(PipelineView):
-    """A model that was cut into stages. Each stage is stored as a whole model is, under the user's own names."""
-
-    def __init__(self, engine: StockPipelineEngine) -> None:
-        super().__init__(engine)
-        self.module = engine.module.model
-
-    def state(self) -> dict[str, Any]:
-        state = self.engine.module.state_dict(keep_vars=True)
-        for name in [name for name in state if name.startswith(PLACEHOLDER)]:
-            del state[name]
-        return state
-
-    @functools.cached_property
-    def _whole_model(self) -> set[str]:
-        return set(self.module.state_dict(keep_vars=True))
-
-    def belongs_elsewhere(self, saved_name: str) -> bool:
-        return saved_name in self._whole_model
-
-    def can_be_unnamed_source(self, checkpoint: SavedCheckpoint) -> bool:
-        return self.engine.mp_world_size == 1 and super().can_be_unnamed_source(checkpoint)
-
-
 class LayersView(PipelineView):
     """A list of layers. The names are those of an ``nn.Sequential`` of all of them, so a tied layer has several."""
 
