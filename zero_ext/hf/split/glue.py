@@ -1,8 +1,7 @@
 """Every stage runs the glue, so stages that share a rank must not share what the glue's modules keep."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 
@@ -15,27 +14,29 @@ _COPIED = 2**20  # elements
 class PrivateGlue:
     """For one stage and one step. A rank's last stage has none: it runs the most glue, and its changes stay."""
 
-    def __init__(self, anatomy: Anatomy, blocks_on_rank: Iterable[str]) -> None:
-        self._roots: dict[str, Any] = dict(_outside(anatomy.model, "", set(anatomy.blocks.values())))
-        # Transformers hooks the layers in the first pass that needs it, and notes that in the glue.
-        for block in blocks_on_rank:
-            for name, module in anatomy.blocks[block].named_modules(prefix=block):
-                self._roots |= {f"{name} before": module._forward_pre_hooks, f"{name} after": module._forward_hooks}
+    def __init__(self, anatomy: Anatomy) -> None:
+        self._modules = dict(_outside(anatomy.model, "", set(anatomy.blocks.values())))
         self._own: Backup | None = None
 
     @contextmanager
     def in_place(self) -> Iterator[None]:
         shared = self._backup()
-        if self._own is not None:
-            self._own.restore()
+        self._restore(self._own or shared)
         try:
             yield
         finally:
             self._own = self._backup()
-            shared.restore()
+            self._restore(shared)
+
+    def _restore(self, backup: Backup) -> None:
+        """Transformers hooks the layers in the first pass that needs it. Those hooks stay, so its note of them must."""
+        hooked = [module for module in self._modules.values() if vars(module).get("_output_capturing_hooks_installed")]
+        backup.restore()
+        for module in hooked:
+            module._output_capturing_hooks_installed = True  # type: ignore[assignment]
 
     def _backup(self) -> Backup:
-        snapshot = Snapshot(self._roots, follows_code=False)
+        snapshot = Snapshot(self._modules, follows_code=False)
         return Backup(snapshot, lambda tensor: tensor.clone() if tensor.numel() <= _COPIED else None)
 
 

@@ -34,9 +34,6 @@ class Ownership:
     def parameters_of(self, stage: int) -> list[torch.nn.Parameter]:
         return [weight for weight in self.anatomy.model.parameters() if stage in self.stages[weight]]
 
-    def runs_on(self, block: str, stage: int) -> bool:
-        return any(position in self.positions[stage] for position in self.survey.calls.get(block) or [0])
-
     def private_parameters(self, number: int) -> list[torch.nn.Parameter]:
         """Those of a layer that are used only while it runs."""
         name = list(self.anatomy.layer_numbers)[number]

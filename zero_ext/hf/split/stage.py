@@ -37,9 +37,7 @@ class ModelStage(Stage):
         self._units = [ownership.private_parameters(number) for number in self.layers]
         self._is_last = index == len(ownership.partition) - 1
         self.model, self._states = self._anatomy.model, BlockStates(self._anatomy)
-        here = module.placement.stages_of(module.stage_id)
-        self._shares_glue = index < max(here)
-        self._blocks_here = [name for name in self._anatomy.blocks if any(ownership.runs_on(name, s) for s in here)]
+        self._shares_glue = index < max(module.placement.stages_of(module.stage_id))
         self._glue: PrivateGlue | None = None
         self._repeatable: weakref.WeakSet[_RepeatableLayer] = weakref.WeakSet()
         self.head = ChunkedHead.of(self._anatomy.base.get_output_embeddings()) if self._is_last else None
@@ -72,7 +70,7 @@ class ModelStage(Stage):
             )
         with ExitStack() as cleanup:
             if self._shares_glue:
-                self._glue = self._glue or PrivateGlue(self._anatomy, self._blocks_here)
+                self._glue = self._glue or PrivateGlue(self._anatomy)
                 cleanup.enter_context(self._glue.in_place())
             self._take_over_checkpointing(cleanup)
             runner = functools.partial(self._run_block, cleanup)

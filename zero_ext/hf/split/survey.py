@@ -109,7 +109,7 @@ class Survey:
             generators = [RandomState()] * len(messages)
         for positions in stages:
             states = BlockStates(anatomy)
-            with nullcontext() if positions is stages[-1] else PrivateGlue(anatomy, anatomy.blocks).in_place():
+            with nullcontext() if positions is stages[-1] else PrivateGlue(anatomy).in_place():
                 for number, generator in enumerate(generators):
                     with generator.replayed():
                         messages[number] = ForwardPass(states, self.flow, positions, self._device).run(messages[number])
