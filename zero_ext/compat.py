@@ -112,6 +112,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
         "transformers:Trainer": "_load_optimizer_and_scheduler",
         "transformers:PreTrainedConfig": "_attn_implementation",
+        "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
     },
 }
 

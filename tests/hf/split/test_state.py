@@ -176,18 +176,18 @@ def check_logs(settings):
 class Enclosed(transformers.models.llama.modeling_llama.LlamaDecoderLayer):
     """It checkpoints around its ``__call__``, as Transformers once did, or ``always``."""
 
-    always = False
+    always, reentrant = False, True
 
     def __call__(self, hidden, **kwargs):
         if self.always or self.gradient_checkpointing:
-            return checkpoint(partial(super().__call__, **kwargs), hidden, use_reentrant=True)
+            return checkpoint(partial(super().__call__, **kwargs), hidden, use_reentrant=self.reentrant)
         return super().__call__(hidden, **kwargs)
 
 
-def enclosed(always=False):
+def enclosed(always=False, reentrant=True):
     model = llama()
     for layer in model.model.layers:
-        layer.__class__, layer.always = Enclosed, always
+        layer.__class__, layer.always, layer.reentrant = Enclosed, always, reentrant
     if not always:
         model.gradient_checkpointing_enable()
     return model
@@ -205,6 +205,7 @@ class Fused(transformers.LlamaForCausalLM):
 @on_ranks(2, timeout=240)
 def test_a_stage_gets_its_gradient_or_the_step_raises():
     assert_trains_alike(enclosed, schedule="zb1p")
+    assert_trains_alike(partial(enclosed, always=True, reentrant=False), schedule="zbv")
     assert_refused(split(enclosed(always=True)), micro_batches(4), "would get no gradient")
     frozen = enclosed(always=True)
     frozen.enable_input_require_grads()

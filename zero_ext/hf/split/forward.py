@@ -116,6 +116,11 @@ class ForwardPass(overrides.TorchFunctionMode):
     def _records(self) -> bool:
         return not self._is_last
 
+    @property
+    def _records_graph(self) -> bool:
+        """False where the glue has switched autograd off in a pass that needs it."""
+        return torch.is_grad_enabled() or not self._is_training
+
     def _event(
         self, name: str, site: Hashable, arguments: Arguments, call: Callable[[], Any], always: bool = False
     ) -> Any:
@@ -171,7 +176,8 @@ class ForwardPass(overrides.TorchFunctionMode):
         self._advance(name)
         if self.tape.replaying and self.tape.at_end:
             self.tape.resume()
-            self._lacks_graph = self._replayed if self._is_training and not torch.is_grad_enabled() else None
+        if self._replayed and not self.tape.replaying:  # the first block after the cut
+            self._lacks_graph, self._replayed = None if self._records_graph else self._replayed, []
         if self._lacks_graph is not None:
             self._check_graph(name, self._lacks_graph)
         run = functools.partial(self._runner, name, call, args, kwargs)
@@ -191,6 +197,8 @@ class ForwardPass(overrides.TorchFunctionMode):
         result = self._event(name, name, arguments, run)
         self._leftovers.replay(name)
         self._replayed.append(name)
+        if self.tape.at_end and self._records_graph:  # now, since a checkpoint around the next layer saves its input
+            self.tape.resume()
         return result
 
     def _noting_leftovers(self, name: str, run: Callable[[], Any]) -> Any:
@@ -200,11 +208,11 @@ class ForwardPass(overrides.TorchFunctionMode):
         """A reentrant checkpoint around a cut is given a stand-in, and so builds no graph. Nor do those after it."""
         blocks = self._anatomy.blocks
         trained = [block for block in (*earlier, name) if any(p.requires_grad for p in blocks[block].parameters())]
-        if trained and not torch.is_grad_enabled():
+        if trained and not self._records_graph:
             raise SplitError(
                 f"{trained[0]} would get no gradient: a stage begins where autograd is off, inside a reentrant "
-                "checkpoint or torch.no_grad(). In place of a checkpoint around the layers, use "
-                "model.gradient_checkpointing_enable(). Freeze what is not to train with requires_grad_(False)."
+                "checkpoint or torch.no_grad(). Use model.gradient_checkpointing_enable(), or pass "
+                "use_reentrant=False to your checkpoint. Freeze what is not to train with requires_grad_(False)."
             )
         self._lacks_graph = None if trained else []
 
