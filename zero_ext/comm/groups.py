@@ -1,6 +1,7 @@
 """Votes, broadcasts and point-to-point messages among some ranks of the job."""
 
 import array
+import contextlib
 import enum
 import functools
 import os
@@ -47,7 +48,6 @@ class Group:
         self._name = f"{purpose}/{hash(self.ranks):x}"
         self._vote_links: dict[int, Link] = {}
         self._message_links: dict[int, Link] = {}
-        self._trees: dict[int, tuple[int | None, list[int]]] = {}  # of broadcasts, by their source
         self._count = 0
         self._pending: PendingMax | None = None
 
@@ -93,9 +93,7 @@ class Group:
 
     def broadcast(self, message: bytes, source: int) -> bytes:
         """What ``source`` gave. The others' ``message`` is not read."""
-        if source not in self._trees:
-            self._trees[source] = rounds.broadcast_tree(self._position, self._position_of(source), len(self.ranks))
-        parent, children = self._trees[source]
+        parent, children = rounds.broadcast_tree(self._position, self._position_of(source), len(self.ranks))
         number, targets = self._next(), [self.ranks[child] for child in children]
         if parent is not None:
             try:
@@ -149,8 +147,7 @@ class Group:
         return self.ranks.index(rank)
 
     def _next(self) -> int:
-        if self._pending is not None:
-            self.settle()
+        self.settle()
         self._count += 1
         return self._count
 
@@ -214,10 +211,8 @@ class Group:
 
     def _post(self, target: int, frame: bytes) -> None:
         # A peer that is gone may have said why before it went. Whoever reads from it finds that out.
-        try:  # noqa: SIM105, as every vote comes this way
+        with contextlib.suppress(ConnectionError):
             self.vote_link(target).send(frame)
-        except ConnectionError:
-            pass
 
     def _pass_on(self, error: BaseException, number: int, targets: list[int]) -> None:
         """Spare the members that wait for this one a wait for the time-out."""

@@ -61,10 +61,6 @@ def _named_tuple(module: str, name: str) -> Any:
     return kind
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
-
-
 class _Walk:
     def __init__(self, owner: str) -> None:
         self._owner = owner
@@ -105,7 +101,8 @@ class _Walk:
             return ["complex", value.real, value.imag]
         if not isinstance(value, torch.Tensor):
             raise self._refusal(path, f"is a {type(value).__module__}.{type(value).__qualname__}")
-        if not _is_dense(value) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        if value.layout is not torch.strided or value.is_quantized or value.is_nested or value.is_meta or is_wrapper:
             raise self._refusal(path, "is not a plain dense tensor")
         if self._indices.setdefault(id(value), len(self.tensors)) == len(self.tensors):
             self.tensors.append(value)

@@ -47,8 +47,6 @@ class _History:
 class _End:
     """One end of a transfer. It keeps the buffers alive until the transfer is over."""
 
-    __slots__ = ("buffers", "guess", "header", "history", "peer", "place", "sends", "sizes", "transfer", "works")
-
     def __init__(self, transfer: Transfer, sends: bool, peer: int, history: _History) -> None:
         """``peer`` is a rank of the job."""
         self.transfer, self.sends, self.peer, self.history, self.guess = transfer, sends, peer, history, history.guess
@@ -80,12 +78,11 @@ class Transport:
     def exchange(self, exchange: Exchange, take: Callable[[Message], PackedMessage | None]) -> None:
         """Post a batch. ``take`` gives each message to send, or None once the step has been dropped."""
         sends, due = exchange
-        if self._receiving or self._sending:
-            due = tuple(transfer for transfer in due if not self._is_posted(transfer))
-            for transfer in due:
-                self._finish_receive(transfer.sender)
-            for transfer in sends:
-                self._finish_send(transfer.receiver)
+        due = tuple(transfer for transfer in due if not self._is_posted(transfer))
+        for transfer in due:
+            self._finish_receive(transfer.sender)
+        for transfer in sends:
+            self._finish_send(transfer.receiver)
         outgoing, incoming = [], []
         for transfer in sends:
             outgoing += self._send_header(transfer, take(transfer.message))
