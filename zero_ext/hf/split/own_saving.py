@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from torch import nn
 from zero_ext.hf.pieces import has_adapters
 from zero_ext.hf.split.absent import SAVE_INSTEAD
 from zero_ext.hf.split.anatomy import SplitError
-from zero_ext.patching import patches_of
+from zero_ext.patching import Patches
 
 _is_listing: ContextVar[bool] = ContextVar("is_listing", default=False)
 
@@ -25,13 +26,14 @@ def guard(model: nn.Module, held: nn.Module) -> None:
     held.register_state_dict_pre_hook(_refuse_state_dict)
     if "__reduce_ex__" in vars(model):  # from an earlier engine
         return
+    patches = Patches()  # not kept, since a cycle would hold the weights until the next garbage collection
     for module in filter(_absent, model.modules()):
         module.register_state_dict_pre_hook(_refuse_state_dict)
         if hasattr(type(module), "save_pretrained"):
-            patches_of(module).wrap(module, "save_pretrained", functools.partial(_save_given_weights, module))
-            patches_of(module).set(module, "__reduce_ex__", functools.partial(_refuse, "copy or pickle"))
+            patches.set(module, "save_pretrained", functools.partial(_save_given_weights, weakref.ref(module)))
+            patches.set(module, "__reduce_ex__", functools.partial(_refuse, "copy or pickle"))
         if hasattr(type(module), "merge_and_unload"):
-            patches_of(module).set(module, "merge_and_unload", functools.partial(_refuse, "merge_and_unload"))
+            patches.set(module, "merge_and_unload", functools.partial(_refuse, "merge_and_unload"))
 
 
 @contextmanager
@@ -53,8 +55,10 @@ def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         _refuse("state_dict")
 
 
-def _save_given_weights(model: nn.Module, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _save_given_weights(reference: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
     """Under ZeRO-3, Accelerate's ``get_state_dict`` brings all the weights to rank 0, which passes them in here."""
+    model: Any = reference()
+    stock = functools.partial(type(model).save_pretrained, model)
     given = kwargs | inspect.signature(stock).bind(*args, **kwargs).arguments
     if not given.get("is_main_process", True):
         return None
