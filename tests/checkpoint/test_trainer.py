@@ -100,5 +100,9 @@ def test_export_spares_a_model_and_writes_no_partial_one(tmp_path, capsys):
     assert export(tmp_path / "bare", out, "--overwrite") == 1
     assert "lacks model.embed_tokens.weight" in capsys.readouterr().err and contents() == before
 
+    (tmp_path / "bare/checkpoint-2/config.json").write_text('{"train_batch_size": 8}')  # no model's
+    assert export(tmp_path / "bare", tmp_path / "raw") == 0
+    assert [path.name for path in (tmp_path / "raw").glob("[!.]*")] == ["model.safetensors"]
+
     assert export(RELEASED, tmp_path / "adapter") == export(RELEASED, tmp_path / "adapter", "--overwrite") == 0
     torch.testing.assert_close(in_files(tmp_path / "adapter"), in_files(RELEASED / "checkpoint-2"), rtol=0, atol=0)

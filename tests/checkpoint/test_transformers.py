@@ -81,3 +81,30 @@ def test_between_zero_and_pipelines(adapters):
                 del saved["base_model.model.lm_head.weight"]
         torch.testing.assert_close(saved, expected, atol=2e-5, rtol=0)
         engine.destroy()
+
+
+@on_ranks(2)
+def test_placeholders_keep_a_schedulers_groups_in_each_engine_of_a_model():
+    """Each engine trains one rank's layer alone, and a scheduler that was made first counts on an empty group."""
+    split, unsplit = build(), build()
+
+    def optimizer_for(model, number):
+        model.requires_grad_(False).model.layers[number].requires_grad_()
+        optimizer = torch.optim.SGD([{"params": []}, {"params": model.model.layers[number].parameters()}], lr=1.0)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda _: 0.0, lambda _: 0.5])
+
+    config = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": MICRO_BATCHES, "gradient_clipping": 0}
+    config |= {"zero_allow_untested_optimizer": True, "zero_ext": {"pipeline": {"stages": 2}}}
+    for number, zero in ((0, 1), (3, 0), (0, 2)):
+        optimizer, scheduler = optimizer_for(split, number)
+        sharding = {"zero_optimization": {"stage": zero, "reduce_bucket_size": 5000}}
+        engine = zero_ext.initialize(model=split, optimizer=optimizer, config=config | sharding)[0]
+        step(engine)
+        scheduler.step()
+        assert engine.get_lr() == [0.0, 0.5]
+        optimizer = optimizer_for(unsplit, number)[0]
+        (sum(unsplit(**batch).loss for batch in batches(0)) / MICRO_BATCHES).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    held = {name: weight for name, weight in split.named_parameters() if not weight.is_meta}
+    torch.testing.assert_close(held, {name: unsplit.get_parameter(name) for name in held}, atol=2e-5, rtol=0)

@@ -14,7 +14,7 @@ from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files, latest_tag, naming_file
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.errors import CheckpointError
-from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE, ShardedWriter
+from zero_ext.safetensors_io import ADAPTER, DEFAULT_SHARD_SIZE, ShardedWriter, weight_files
 
 
 class Exported(NamedTuple):
@@ -38,24 +38,28 @@ def export(
     with naming_file("export", folder):
         sources = _sources(files)
         model = {name: source for name, source in sources.items() if source is not None}
-        if adapters := pretrained.adapters_in(home):
+        if adapters := pretrained.adapters_in(home, model):
             parts = {place: pretrained.adapter_tensors(model, name, home / place) for name, place in adapters.items()}
         else:
             parts = {Path(): model}
         for place in parts:
-            if not overwrite and (weights := pretrained.weights_in(target / place)):
+            if not overwrite and (
+                weights := weight_files(target / place, "model") | weight_files(target / place, ADAPTER)
+            ):
                 raise CheckpointError(
-                    f"{target / place} already holds a model, in {weights[0]}. Name another folder, or pass "
+                    f"{target / place} already holds a model, in {min(weights)}. Name another folder, or pass "
                     "--overwrite to replace it."
                 )
-        if not adapters and (configured := [each for each in (home, target) if (each / pretrained.CONFIG).exists()]):
+        if not adapters and (configured := list(filter(pretrained.has_config, (home, target)))):
             pretrained.require_whole(model, configured[0])
-    layout = (None, pretrained.ADAPTER) if adapters else (max_shard_size,)
+    layout = (None, ADAPTER) if adapters else (max_shard_size,)
     size = 0
     for place, tensors in parts.items():
         with naming_file("write", out), ShardedWriter(target / place, *layout) as writer:
             sizes = _write(tensors, files, dtype, writer)
-            pretrained.describe(home / place, writer.staging, sizes.most_common(1)[0][0])
+            if adapters or pretrained.has_config(home):
+                usual = max(sizes, key=lambda kind: (kind.is_floating_point, sizes[kind]))
+                pretrained.describe(home / place, writer.staging, usual)
         size += sizes.total()
     return Exported(files.folder, sum(map(len, parts.values())), size, [name for name in sources if name not in model])
 

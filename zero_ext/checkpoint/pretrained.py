@@ -11,22 +11,24 @@ import torch
 from zero_ext.checkpoint.failures import listed
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.errors import CheckpointError
+from zero_ext.safetensors_io import ADAPTER
 
-CONFIG, ADAPTER_CONFIG, ADAPTER = "config.json", "adapter_config.json", "adapter_model"
-_WEIGHTS = re.compile(r"(\w+_)?model\b.*\.(safetensors|bin)")
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _DESCRIPTION = re.compile(r"(?!trainer_state|zero_to_|.*\.index\.json).*\.(json|jinja|md|model|py|tiktoken|txt)")
 _WRAPPER = "base_model.model."
 
 
-def weights_in(folder: Path) -> list[str]:
-    return sorted(path.name for path in folder.glob("*") if _WEIGHTS.fullmatch(path.name))
+def has_config(folder: Path) -> bool:
+    """A file of that name may well be DeepSpeed's config."""
+    return (folder / CONFIG).is_file() and b'"model_type"' in (folder / CONFIG).read_bytes()
 
 
-def adapters_in(folder: Path) -> dict[str, Path]:
-    """Each adapter's name, and its place within the folder."""
-    places = (path.parent.relative_to(folder) for path in folder.glob(f"*/{ADAPTER_CONFIG}"))
-    others = {place.name: place for place in places if not (folder / place / "trainer_state.json").exists()}
-    return others | ({"default": Path()} if (folder / ADAPTER_CONFIG).exists() else {})
+def adapters_in(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """The adapters that have tensors among ``names`` and a config in ``folder``, each with its place there."""
+    places = {path.parent.name: Path(path.parent.name) for path in folder.glob(f"*/{ADAPTER_CONFIG}")}
+    places |= {"default": Path()} if (folder / ADAPTER_CONFIG).exists() else {}
+    words = {word for name in names for word in name.split(".")[1:]}
+    return {adapter: place for adapter, place in places.items() if adapter in words}
 
 
 def adapter_tensors(model: dict[str, SavedTensor], adapter: str, folder: Path) -> dict[str, SavedTensor]:
@@ -71,12 +73,12 @@ def require_whole(names: Iterable[str], folder: Path) -> None:
 
 
 def describe(source: Path, target: Path, dtype: torch.dtype) -> None:
-    """Copy the configs, the tokenizer and the model's code, if ``source`` has a config."""
-    if not ((source / CONFIG).exists() or (source / ADAPTER_CONFIG).exists()):
-        return
+    """Copy the configs, the tokenizer and the model's code."""
     for path in source.iterdir():
         if path.is_file() and _DESCRIPTION.fullmatch(path.name):
             shutil.copyfile(path, target / path.name)
-    if (path := target / CONFIG).exists():  # Transformers casts the weights to the type that it names
-        config = {key: value for key, value in json.loads(path.read_bytes()).items() if key != "torch_dtype"}
-        path.write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
+    if has_config(target):  # Transformers casts the weights to the type that it names
+        config = {
+            key: value for key, value in json.loads((target / CONFIG).read_bytes()).items() if key != "torch_dtype"
+        }
+        (target / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")
