@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import deepspeed.comm
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -137,7 +138,9 @@ class SplitModel(PipelineModule):
         if len(stages) == self.placement.ranks:
             return self._grid.get_pipe_parallel_group()
         pipelines = self._topo.get_axis_comm_lists("pipe")
-        return dist.new_subgroups_by_enumeration([[ranks[stage] for stage in stages] for ranks in pipelines])[0]
+        # Through DeepSpeed, so that a later pipeline takes the groups over.
+        groups = [deepspeed.comm.new_group([ranks[stage] for stage in stages]) for ranks in pipelines]
+        return groups[self._grid.data_parallel_id]
 
 
 def _broadcast(buffer: torch.Tensor, source: int, group: Any) -> None:
