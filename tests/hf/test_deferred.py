@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tests.harness import device, on_ranks
-from tests.hf.pretrained import build, stored, with_lora
+from tests.hf.pretrained import assert_loads_as, build, stored, with_lora
 from tests.hf.split.support import assert_trains_alike, case, split, zero
 from tests.hf.split.tiny_models import WORDS
 from tests.hf.test_loading import assert_same, in_memory, read, stock
@@ -167,6 +167,13 @@ def test_lora_casts_and_copies_read_nothing(tmp_path):
         stored(tmp_path / "adapter", copy.deepcopy(model).to("cpu").train())
         model = peft.PeftModel.from_pretrained(hf.from_pretrained(base), tmp_path / "adapter")
     assert all("lora_" in name for name in in_memory(model))
+
+
+def test_a_streamed_save_keeps_nothing(tmp_path):
+    model = hf.from_pretrained(stored(tmp_path, build()))
+    hf.save_pretrained(model, tmp_path)
+    assert not in_memory(model)
+    assert_loads_as(tmp_path, build(), rtol=0, atol=0)
 
 
 @pytest.mark.any_device

@@ -1,7 +1,7 @@
 """A weight that stays in its file until something needs its values.
 
 It has the shape, dtype and device of the loaded weight, and every operation on it runs on the values. They stay in
-memory if the operation may write to them or returns a view of them, and are otherwise let go again. Only detaching,
+memory if the operation may write to them or returns a view of them, or if they are used often. Only detaching,
 casting, moving and deep copies need no values, so they give another deferred tensor.
 """
 
@@ -100,7 +100,7 @@ class Deferred(torch.Tensor):
     untyped_storage, data_ptr, const_data_ptr = map(_on_values, ["untyped_storage", "data_ptr", "const_data_ptr"])
     numpy, tolist, __dlpack__, as_subclass = map(_on_values, ["numpy", "tolist", "__dlpack__", "as_subclass"])
     new, new_tensor, apply_, map_, map2_ = map(_on_values, ["new", "new_tensor", "apply_", "map_", "map2_"])
-    __reduce_ex__, __repr__ = map(_on_values, ["__reduce_ex__", "__repr__"])
+    __reduce_ex__, __repr__ = map(_on_values, ["__reduce_ex__", "__repr__"])  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if self.held.kept is not None:
@@ -138,7 +138,7 @@ def defer(param: nn.Parameter, load: Callable[[], torch.Tensor]) -> None:
     """Make a meta parameter one on the CPU whose values ``load`` gives, in any dtype."""
     values = _Values(load, (param.dtype,), torch.device("cpu"))
     become(param, Deferred.of(values, param).requires_grad_(param.requires_grad))
-    param._is_param = True  # type: ignore[attr-defined]  # torch's mark for a parameter of another class
+    param._is_param = True  # torch's mark for a parameter of another class
 
 
 def settle(tensor: Deferred, device: torch.device | str, dtype: torch.dtype) -> None:
@@ -151,10 +151,10 @@ def settle(tensor: Deferred, device: torch.device | str, dtype: torch.dtype) -> 
     tensor.grad = None if gradient is None else gradient.to(device, dtype)
 
 
-def _dressed_as(model: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    if isinstance(model, nn.Parameter):
-        return nn.Parameter(value, model.requires_grad)
-    return value.requires_grad_(model.requires_grad)
+def _dressed_as(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    if isinstance(like, nn.Parameter):
+        return nn.Parameter(value, like.requires_grad)
+    return value.requires_grad_(like.requires_grad)
 
 
 def _is_shared(tensor: torch.Tensor) -> bool:

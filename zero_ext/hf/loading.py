@@ -58,11 +58,6 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
     return (model, info) if wants_info else model
 
 
-def is_deferred(model: nn.Module) -> bool:
-    """Whether ``model`` has weights that ``from_pretrained`` left for later."""
-    return any(isinstance(param, deferred.Deferred) for param in model.parameters())
-
-
 def materialize(
     model: nn.Module, names: Iterable[str], device: torch.device | str, dtype: torch.dtype | None = None
 ) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.deferred import Deferred
 from zero_ext.patching import overridden
 from zero_ext.zero3.params import is_sharded
 
@@ -22,7 +23,8 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, name: str, tensor: torch.Tensor) -> "Piece":
-        return cls({name: tensor}, [tensor], lambda: [tensor.detach()])
+        take = tensor.clone if isinstance(tensor, Deferred) else tensor.detach  # a clone is read, and is not kept
+        return cls({name: tensor}, [tensor], lambda: [take()])
 
 
 def as_meta(tensor: Any) -> torch.Tensor:

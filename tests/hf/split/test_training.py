@@ -75,9 +75,11 @@ def test_replicas_under_each_zero_stage_and_precision():
             assert {weight.dtype for weight in model.parameters()} == {torch.half if stage == 1 else torch.bfloat16}
     with case("a model that zero.Init has sharded over all ranks"):
         deepspeed.zero.Init(module=(model := llama()), config_dict_or_path={"train_batch_size": 4, **zero(3)})
+        model.lm_head.weight.note = "kept"
         with pytest.raises(zero_ext.ConfigError, match="partition"):
             split(model, zero(3), partition=[9, 9])
         assert_trains_alike(llama, zero(3), model=model)
+        assert model.lm_head.weight.note == "kept"
 
 
 @on_ranks(2)

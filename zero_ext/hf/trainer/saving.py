@@ -5,8 +5,7 @@ from typing import Any
 
 from zero_ext import patching
 from zero_ext.config import parse_bytes
-from zero_ext.errors import ConfigError
-from zero_ext.hf import loading, saving, weights
+from zero_ext.hf import saving, weights
 from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE
 
 
@@ -15,9 +14,6 @@ def is_streamed(trainer: Any) -> bool:
 
 
 def save_model(trainer: Any, folder: str) -> None:
-    if trainer.deepspeed is None and loading.is_deferred(trainer.model):
-        raise ConfigError("save_model has nothing to save: the model's weights are read when training starts.")
-
     def add_files(staging: Path) -> None:
         """The parent writes the tokenizer and the arguments. PEFT's model card builds on the one in ``folder``."""
         with patching.overridden(trainer.model, save_pretrained=lambda *_, **__: None):
