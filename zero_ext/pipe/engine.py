@@ -113,7 +113,9 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         than ``gradient_accumulation_steps``, such as an epoch's last. ``objective(model, batch)`` gives a split
         model's ``(loss, metrics)`` in place of its own loss.
         """
-        data = _one_of(data_iter, data)
+        if data_iter is not None and data is not None:
+            raise TypeError("data and data_iter are two names for one argument. Pass one of them.")
+        data = data if data_iter is None else data_iter
         if hasattr(data, "__next__"):
             self.set_dataiterator(data)
         num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
@@ -137,7 +139,6 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         bcast_loss: bool = True,
         num_micro_batches: int | None = None,
         *,
-        data: Any = None,
         objective: Objective | None = None,
     ) -> Any:
         """Evaluate one batch, from the same kinds of data as :meth:`train_batch`.
@@ -148,7 +149,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         num_micro_batches = self.micro_batches if num_micro_batches is None else num_micro_batches
         if reduce_output is not None and str(reduce_output).lower() != "avg":
             raise ValueError(f"reduce_output must be 'avg' or None, and is {reduce_output!r}.")
-        data, average = _one_of(data_iter, data), reduce_output is not None
+        average = reduce_output is not None
         shared = bool(compute_loss and (bcast_loss or self.monitor.enabled))
         objective = self.pipelined.objective(objective, compute_loss)
         self.module.eval()
@@ -159,7 +160,9 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             losses = LossAccumulator(
                 num_micro_batches, computes_loss=compute_loss, average=average, keep_logits=return_logits
             )
-            step = self._step(False, self._feed(data, num_micro_batches, self.batch_fn), objective, losses, interrupt)
+            step = self._step(
+                False, self._feed(data_iter, num_micro_batches, self.batch_fn), objective, losses, interrupt
+            )
             result, logits = self._run(step, _mean_loss, shares=shared)
         checkpointing.reset()
         reporting.after_evaluation(self, result if compute_loss else None)
@@ -371,9 +374,3 @@ class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
 
 def _mean_loss(own: Means, mean: Means) -> Any:
     return mean.loss()
-
-
-def _one_of(data_iter: Any, data: Any) -> Any:
-    if data_iter is not None and data is not None:
-        raise TypeError("data and data_iter are two names for one argument. Pass one of them.")
-    return data if data_iter is None else data_iter

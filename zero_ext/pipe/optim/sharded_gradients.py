@@ -137,8 +137,6 @@ class StepReduction(WholeGradients):
 class MicroBatchReduction(StepReduction):
     """Every pass gathers unit by unit, and every backward pass reduces so. Only shards outlive a pass."""
 
-    has_collectives_in_passes = True
-
     def __init__(self, engine: Any, state: ShardedState, training: bool) -> None:
         super().__init__(engine, state, training)
         self._sweep: Sweep | None = None
