@@ -1,8 +1,8 @@
-"""Every private name of DeepSpeed or torch that the package uses must be in the list in ``zero_ext/compat.py``."""
+"""Every private name of another library that the package uses must be in the list in ``zero_ext/compat.py``."""
 
 import ast
 import functools
-import importlib
+import importlib.util
 import inspect
 import re
 from pathlib import Path
@@ -17,6 +17,8 @@ from zero_ext import compat
 PACKAGE = Path(zero_ext.__file__).parent
 PRIVATE = re.compile(r"_(?!zero_ext)[A-Za-z](\w*[A-Za-z0-9])?|_foreach\w+")  # a string that ends in _ is a prefix
 NEEDED = [part for part in compat.NAMES if part != compat.OPTIONAL and not part.startswith("pipeline with ZeRO")]
+HF = ("transformers", "accelerate", "peft", "trl")
+LIBRARIES = ("deepspeed", "torch", *HF)
 STRING_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix", "replace"}
 STANDARD_LIBRARY = {"_getframe", "_current_frames", "_current_exceptions", "_exit", "_collections"}
 STANDARD_LIBRARY |= {"_replace", "_make", "_asdict", "_fields"}  # of named tuples
@@ -31,9 +33,10 @@ def words_in(text):
 
 
 @functools.cache
-def deepspeed_words():
-    files = Path(deepspeed.__file__).parent.rglob("*.py")
-    return set().union(*(words_in(file.read_text(errors="replace")) for file in files))
+def words_of(package):
+    """Transformers' thousands of models are left out."""
+    files = Path(importlib.util.find_spec(package).origin).parent.rglob("*.py")
+    return set().union(*(words_in(file.read_text(errors="replace")) for file in files if "models" not in file.parts))
 
 
 @functools.cache
@@ -46,8 +49,8 @@ def attributes_of(kind):
 
 
 def inherited(kind):
-    """The names that ``kind`` or a subclass gets from DeepSpeed or torch. A mixin has no such base of its own."""
-    bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in ("deepspeed", "torch")]
+    """The names that ``kind`` or a subclass gets from a library. A mixin has no such base of its own."""
+    bases = [base for base in kind.__mro__ if base.__module__.partition(".")[0] in LIBRARIES]
     below = [inherited(subclass) for subclass in type.__subclasses__(kind) if is_ours(subclass)]
     return set().union(*map(attributes_of, bases), *below)
 
@@ -76,7 +79,7 @@ def uses(node, from_bases, module):
         yield node.attr, node.lineno, is_self(node.value) and node.attr in from_bases
     elif isinstance(node, ast.ImportFrom | ast.Import):
         for path in (f"{getattr(node, 'module', None) or ''}.{alias.name}".strip(".") for alias in node.names):
-            if path.startswith(("deepspeed", "torch")):
+            if path.partition(".")[0] in LIBRARIES:
                 yield from ((part, node.lineno, True) for part in path.split("."))
     elif isinstance(node, ast.keyword) and node.arg:
         yield node.arg, node.lineno, False
@@ -94,14 +97,14 @@ def uses(node, from_bases, module):
             yield from uses(child, from_bases, module)
 
 
-def foreign_names(tree, module, ours, may_be_transformers):
+def foreign_names(tree, module, ours, libraries):
     own = set(definitions(tree))
     of_torch = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch), *dir(torch._C)}
     for name, line, certain in uses(tree, set(), module):
         if not PRIVATE.fullmatch(name) or name in STANDARD_LIBRARY:
             continue
-        known = name in deepspeed_words() or name in of_torch
-        if certain or (name not in own and (known or not (name in ours or may_be_transformers))):
+        known = name in of_torch or any(name in words_of(library) for library in libraries)
+        if certain or (name not in own and (known or name not in ours)):
             yield name, line
 
 
@@ -118,7 +121,8 @@ def used_names():
     ours = {name for tree in trees.values() for name in definitions(tree)}
     used = {}
     for path, module in files.items():
-        for name, line in foreign_names(trees[path], module, ours, "hf" in path.relative_to(PACKAGE).parts):
+        libraries = ("deepspeed", *HF) if "hf" in path.relative_to(PACKAGE).parts else ("deepspeed",)
+        for name, line in foreign_names(trees[path], module, ours, libraries):
             used.setdefault(name, f"{path.relative_to(PACKAGE.parent)}:{line}")
     return used
 
@@ -159,10 +163,56 @@ class Engine(Base):
         overridden(optimizer, _model_parallel_all_reduce=getattr(param, "_z3_optimizer"))
 """
     module = type("module", (), {"Engine": Engine})
-    found = {name for name, _ in foreign_names(ast.parse(source), module, set(), False)}
+    found = {name for name, _ in foreign_names(ast.parse(source), module, set(), [])}
     assert found == words_in(source) - {"_mine"}
 
 
+def test_the_search_sees_the_names_of_transformers_peft_and_trl():
+    class Trainer(pytest.importorskip("trl").SFTTrainer):
+        pass
+
+    source = """
+from peft.utils.other import _get_submodules
+class Trainer(Base):
+    def _prepare_dataset(self):
+        self._train_batch_size = model._tied_weights_keys, layer._disable_adapters
+"""
+    module = type("module", (), {"Trainer": Trainer})
+    found = {name for name, _ in foreign_names(ast.parse(source), module, words_in(source), HF)}
+    assert found == words_in(source)
+
+
+def unguarded(node, names):
+    """The reads of ``names`` that would raise on a release that lacks them."""
+    if isinstance(node, ast.If | ast.IfExp):
+        names = names - words_in(" ".join(re.findall(r"hasattr\(.*?'\)", ast.unparse(node.test))))
+    elif isinstance(node, ast.BoolOp) and isinstance(node.op, ast.Or) and "getattr(" in ast.unparse(node.values[0]):
+        node = node.values[0]  # the others stand in for a public name that the release lacks
+    if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load) and node.attr in names:
+        yield node.attr, node.lineno
+    elif isinstance(node, ast.Call) and re.fullmatch(r"getattr|.*\.wrap", ast.unparse(node.func)):
+        has_default = len(node.args) == 3 and isinstance(node.func, ast.Name)
+        if not has_default and (name := getattr(node.args[1], "value", None)) in names:
+            yield name, node.lineno
+    for child in ast.iter_child_nodes(node):
+        yield from unguarded(child, names)
+
+
+def test_optional_names_are_guarded_wherever_they_are_read():
+    optional = {re.split("[.:]", name)[-1] for name in compat.names_of(compat.OPTIONAL)}
+    source = """
+a._x(), getattr(a, "_x"), patches.wrap(a, "_x", wrapper)
+a._x = getattr(a, "_x", None)
+if hasattr(a, "_x"):
+    a._x(), a._y
+"""
+    assert list(unguarded(ast.parse(source), {"_x", "_y"})) == [("_x", 2)] * 3 + [("_y", 5)]
+    for path in PACKAGE.rglob("*.py"):
+        tree = ast.parse(path.read_text())
+        assert list(unguarded(tree, optional - set(definitions(tree)))) == [], path
+
+
+@pytest.mark.hf_releases
 @pytest.mark.quick
 def test_the_installed_releases_have_the_listed_names():
     assert [name for part in NEEDED for name in compat.names_of(part) if not compat.has(name)] == []

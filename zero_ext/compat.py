@@ -1,4 +1,4 @@
-"""The releases that are known to work, and the one list of private names of DeepSpeed and torch that we rely on.
+"""The releases that are known to work, and the one list of private names of other libraries that we rely on.
 
 Each part's names are checked when the part starts. tests/test_private_names.py fails if code uses one that is not here.
 """
@@ -45,7 +45,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch:Tensor": "_post_accumulate_grad_hooks _values",
         "torch:UntypedStorage": "_cdata",
         "torch.autograd:Variable": "_execution_engine",
-        "torch.distributed:ProcessGroup": "_get_sequence_number_for_group _get_backend",
+        "torch.distributed:ProcessGroup": "_device_types _get_sequence_number_for_group _get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
         "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
         "torch.utils._python_dispatch": "TorchDispatchMode",
@@ -86,7 +86,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C:_FunctionBase": "_input_metadata",
     },
     # These mark the releases whose ZeRO copes with parameters that the step's last backward pass does not reach.
-    "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads"},
+    "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads _release_preflattened_grad_buffers"},
     "pipeline with ZeRO-3": {_ZERO_3: "_fill_missing_grad_partitions"},
     "splitting of Transformers models": {
         "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
@@ -95,13 +95,25 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
         "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     },
+    # zero_ext.hf checks these under the name of each package that a feature needs.
+    "transformers": {
+        "torch": "_has_compatible_shallow_copy_type _C._storage_Use_Count ops.aten._to_copy",
+        "torch._ops:OpOverload": "_schema",
+        "transformers:PreTrainedModel": "_keys_to_ignore_on_save _load_pretrained_model",
+        "transformers.core_model_loading": "_weight_conversions",
+        "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
+        "transformers.utils.output_capturing": "_active_collector",
+    },
+    "accelerate": {"transformers:Trainer": "_load_optimizer_and_scheduler _prepare_inputs _save"},
+    "peft": {},
+    "trl": {"trl:SFTTrainer": "_total_train_tokens"},
     # Only some releases or builds have these, and the code does without.
     OPTIONAL: {
         _ENGINE: "_has_autoep_layers",
         _PIPELINE_ENGINE: "_inference_schedule _train_schedule",
         _COORDINATOR: "_PartitionedParameterCoordinator__params_to_release",
         _PARTITION: "Init._zero_init_param _ds_z3_eager_fallback_owner _ds_z3_gathered_param_context_depth",
-        _ZERO_2: "_grad_acc_hooks _release_ipg_buffers _release_preflattened_grad_buffers _wait_for_offload_copies",
+        _ZERO_2: "_grad_acc_hooks _release_ipg_buffers _wait_for_offload_copies",
         _ZERO_3: "_leaf_module_hooks",
         "deepspeed.module_inject.auto_ep_layer": "_deepep_exchange",
         "deepspeed.runtime.base_optimizer:ZeROOptimizer": "_backward_active_depth",
@@ -110,7 +122,8 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._C": "_host_emptyCache",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
-        "transformers:Trainer": "_load_optimizer_and_scheduler",
+        "torch.nn:Parameter": "_is_param",
+        "transformers:PreTrainedModel": "_kernels_device",
         "transformers:PreTrainedConfig": "_attn_implementation",
         "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
     },
@@ -138,11 +151,15 @@ def names_of(part: str) -> list[str]:
     ]
 
 
+def lacking(part: str) -> str:
+    return ", ".join(name for name in names_of(part) if not has(name))
+
+
 def require(part: str, switch_off: str) -> None:
     """Refuse at start-up a part that would otherwise fail in mid-run."""
-    if missing := [name for name in names_of(part) if not has(name)]:
+    if missing := lacking(part):
         raise ZeroExtError(
-            f"zero_ext's {part} needs {', '.join(missing)}, which DeepSpeed {deepspeed.__version__} or torch "
+            f"zero_ext's {part} needs {missing}, which DeepSpeed {deepspeed.__version__} or torch "
             f"{torch.__version__} lacks. Install a DeepSpeed from {OLDEST} to {NEWEST} with a torch that zero_ext was "
             f"tested with, or set {switch_off} in the zero_ext section."
         )

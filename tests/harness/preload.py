@@ -19,6 +19,7 @@ SLOW_IMPORTS = (
     "deepspeed.moe.layer",
     "zero_ext.activation.parts",
     "zero_ext.memory.hook",
+    "torch.utils.serialization",
     "encodings.idna",
 )
 # Of optional libraries, and of some DeepSpeed releases only.
@@ -26,6 +27,7 @@ SLOW_IF_PRESENT = (
     "peft",
     "transformers.trainer",
     "transformers.models.llama.modeling_llama",
+    "zero_ext.hf.split",
     "hypothesis.strategies",
     "deepspeed.module_inject.auto_ep_config",
     "deepspeed.module_inject.auto_ep_layer",
@@ -50,7 +52,7 @@ for name in SLOW_IF_PRESENT:
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(name)
 for part in compat.NAMES:  # reads and remembers DeepSpeed's source
-    for name in compat.names_of(part) if part != compat.OPTIONAL else ():
+    for name in compat.names_of(part) if part not in (compat.OPTIONAL, "trl") else ():
         compat.has(name)
 
 deepspeed.utils.logger.setLevel(logging.ERROR)

@@ -32,7 +32,9 @@ class MissingPackageError(ZeroExtError, ImportError):
 
 
 def require(feature: str, *packages: str) -> None:
-    """Raise unless Transformers and ``packages`` are installed, in releases that are not too old."""
+    """Raise unless Transformers and ``packages`` are installed, in releases that the feature works with."""
+    from zero_ext import compat
+
     extras = "hf,trl" if "trl" in packages else "hf"
     remedy = f"In your clone of zero_ext, run: pip install '.[{extras}]'"
     if missing := [name for name in ("transformers", *packages) if importlib.util.find_spec(name) is None]:
@@ -41,6 +43,9 @@ def require(feature: str, *packages: str) -> None:
         found = getattr(sys.modules.get(name), "__version__", None) or importlib.metadata.version(name)
         if Version(Version(found).base_version) < Version(OLDEST[name]):
             raise ZeroExtError(f"{feature} needs {name} {OLDEST[name]} or later, and {found} is installed. {remedy}")
+    for name in ("transformers", *packages):
+        if lacking := compat.lacking(name):
+            raise ZeroExtError(f"{feature} needs {lacking}, which the installed release lacks. {remedy}")
 
 
 def __getattr__(name: str) -> Any:
