@@ -270,10 +270,10 @@ def test_without_stages_and_refusals(tmp_path):
         def compute_loss(self, *args, **kwargs):
             return super().compute_loss(*args, **kwargs)
 
-    with pytest.raises(ConfigError, match="OwnLoss has its own compute_loss.*compute_loss_func"):
-        trainer_of(tmp_path, 2, kind=OwnLoss)
+    with pytest.raises(ConfigError, match="OwnLoss's own compute_loss needs .schedule.: .ring."):
+        trainer_of(tmp_path, 2, kind=OwnLoss, pipeline={"schedule": "zb1p"})
     with pytest.raises(ConfigError, match="auto_find_batch_size does not work in a pipeline"):
         trainer_of(tmp_path, 2, auto_find_batch_size=True)
     zero_ext.install()
     with pytest.raises(ConfigError, match="from zero_ext.hf import Trainer"):
-        trainer_of(tmp_path, 2, kind=transformers.Trainer).train()
+        trainer_of(tmp_path, 2, kind=transformers.Trainer, pipeline={"schedule": "zb1p"}).train()

@@ -65,11 +65,12 @@ def install() -> None:
 
 def uninstall() -> None:
     """Give DeepSpeed its own names back. Engines that were already built stay as they are."""
-    from zero_ext.activation import parts
+    from zero_ext.activation import parts, splitting
 
     global _without_section
     _without_section = WithoutSection.STOCK
     parts.switch_off()
+    splitting.framework_patches.undo()
     _entry_points.undo()
 
 
@@ -103,9 +104,10 @@ def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args
     _initializing.append(None)
     try:
         if settings is not None:
-            from zero_ext.activation import parts
+            from zero_ext.activation import parts, splitting
 
-            return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config or {})
+            results = parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config or {})
+            return splitting.for_the_script(results, given, config or {})
         if without_section is WithoutSection.STOCK_WITH_WARNING:
             warn(
                 f'the config that reached DeepSpeed has no "{SECTION}" section, so this engine is stock. Add '

@@ -3,11 +3,17 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 
 from zero_ext import hf
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError
+from zero_ext.hf import entry
+from zero_ext.patching import Patches
+from zero_ext.pipe.plan.schedules import RING
+
+framework_patches = Patches()
 
 
 def check_settings(settings: Settings, model: Any) -> None:
@@ -34,9 +40,11 @@ def with_split_model(
     initialize: Any, arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
 ) -> tuple[Callable[[], Any], Settings]:
     """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
+    from zero_ext.hf.ring.build import ring_arguments
     from zero_ext.hf.split import earlier, split_arguments
 
-    replaced, pipeline = split_arguments(arguments, settings.pipeline, config)
+    split = ring_arguments if entry.takes_ring(settings.pipeline, config, dist.get_world_size()) else split_arguments
+    replaced, pipeline = split(arguments, settings.pipeline, config)
 
     def initialize_split() -> Any:
         results = initialize.func(**{**arguments, **replaced})
@@ -44,3 +52,19 @@ def with_split_model(
         return results
 
     return initialize_split, settings.model_copy(update={"pipeline": pipeline})
+
+
+def for_the_script(results: Any, arguments: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    """The results of ``initialize``. A ring's core gets a front that behaves as a data-parallel engine does."""
+    core, optimizer, _, scheduler = results
+    if getattr(core, "schedule_name", None) != RING:
+        return results
+    from zero_ext.hf.ring import frameworks
+    from zero_ext.hf.ring.engine import RingEngine
+
+    framework_patches.undo()  # a framework may have been imported since the last ring
+    frameworks.adapt(framework_patches)
+    engine, core.collate_fn = RingEngine(core, config), arguments.get("collate_fn")
+    if (data := arguments.get("training_data")) is not None:
+        engine.training_dataloader = engine.deepspeed_io(data)
+    return engine, optimizer, engine.training_dataloader, scheduler

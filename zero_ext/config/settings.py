@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from zero_ext.config.sizes import parse_bytes
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan.schedules import SCHEDULES
+from zero_ext.pipe.plan.schedules import RING, SCHEDULES
 
 
 def letters_of(name: str) -> str:
@@ -91,7 +92,7 @@ class GatherSettings(Section):
 
 class PipelineSettings(Section):
     enabled: Flag = True
-    schedule: Annotated[str, _one_of(SCHEDULES)] | None = None
+    schedule: Annotated[str, _one_of(ChainMap(SCHEDULES, {RING: None}))] | None = None
     overlap: Flag = False
     stages: Count | None = None
     partition: Partition | None = None

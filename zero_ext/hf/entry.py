@@ -1,33 +1,43 @@
 """What ``initialize`` does for a Transformers model before the engine is built or the model is split."""
 
 import sys
+from collections.abc import Mapping
 from types import FrameType
 from typing import Any
 
-from zero_ext.config import Settings
+from zero_ext.config import PipelineSettings, Settings
 from zero_ext.errors import ConfigError
+from zero_ext.pipe.plan.schedules import RING
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 def before_engine(model: Any, settings: Settings) -> None:
-    if "transformers" not in sys.modules:
-        return
-    if settings.enabled and settings.pipeline.enabled and settings.pipeline.stages:
-        _refuse_stock_trainer()
-    elif (loading := sys.modules.get("zero_ext.hf.loading")) and hasattr(model, "modules"):
+    is_split = settings.enabled and settings.pipeline.enabled and settings.pipeline.stages
+    if not is_split and (loading := sys.modules.get("zero_ext.hf.loading")) and hasattr(model, "modules"):
         loading.read_whole(model)
 
 
-def _refuse_stock_trainer() -> None:
-    """It would call the engine as one calls a model. Only the stack tells it from a loop that calls train_batch."""
+def takes_ring(settings: PipelineSettings, config: Mapping[str, Any], ranks: int) -> bool:
+    """Without a schedule, whether the script treats every rank as data-parallel, and so calls the model on each."""
+    trainer = _calling_stock_trainer()
+    if trainer is not None and settings.schedule not in (None, RING):
+        raise ConfigError(
+            f"{type(trainer).__module__}.{type(trainer).__name__} cannot run the schedule {settings.schedule}. "
+            "Leave zero_ext.pipeline.schedule out, or write `from zero_ext.hf import Trainer` (or SFTTrainer)."
+        )
+    if settings.schedule is not None or trainer is not None:
+        return settings.schedule in (None, RING)
+    total, rows, count = sizes = [config.get(key) for key in _BATCH_KEYS]
+    return settings.stages != 1 and all(type(size) is int for size in sizes) and total == rows * count * ranks  # type: ignore[operator]
+
+
+def _calling_stock_trainer() -> Any:
+    """Its config may leave out a batch size. Only the stack then tells it from a loop that calls train_batch."""
     stock = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
     frame: FrameType | None = sys._getframe()
     while frame is not None:
-        caller = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
-        if isinstance(caller, stock):
-            if getattr(caller, "runs_pipelines", False):
-                return
-            raise ConfigError(
-                f"{type(caller).__module__}.{type(caller).__name__} cannot run the pipeline that pipeline.stages asks "
-                "for. Write `from zero_ext.hf import Trainer` (or SFTTrainer), or remove pipeline.stages."
-            )
+        if isinstance(caller := frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None, stock):
+            return None if getattr(caller, "runs_pipelines", False) else caller
         frame = frame.f_back
+    return None

@@ -16,6 +16,7 @@ _ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps"
 _ABOUT_SHAPE = {"shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__"}
 _ABOUT_TYPE = {"dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex"}
 METADATA = _ABOUT_DEVICE | _ABOUT_SHAPE | _ABOUT_TYPE | {"layout", "is_sparse", "is_nested", "is_quantized"}
+CALL_INSTEAD = 'To call the model, or its generate, on all ranks, set "schedule": "ring" in zero_ext.pipeline.'
 UNFORESEEN = (
     "This batch takes a path through the model that the trial at initialize, on plain text, did not. "
     "Train on such batches without pipeline.stages."
@@ -89,7 +90,7 @@ def _refuse_use(arguments: list[Any], operation: str, in_pass: bool) -> None:
     if any(isinstance(item, torch.Tensor) and not item.is_meta for item in arguments):
         raise SplitError(
             f"{name} is on another stage, so the model cannot run on this rank alone. "
-            "Use the engine's train_batch and eval_batch, or load what zero_ext.hf.save_pretrained writes."
+            f"Use the engine's train_batch and eval_batch. {CALL_INSTEAD}"
         )
 
 

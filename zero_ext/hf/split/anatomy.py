@@ -28,11 +28,9 @@ class Anatomy:
         self.model = model
         self.base = base_of(model)
         if getattr(self.base.config, "is_encoder_decoder", False):
-            raise SplitError("It is an encoder-decoder, and only models with one stack of layers are split.")
-        self.layers_name, self.layers = _find_layers(model, self.base)
-        steps = self.layers_name.split(".")
-        self.path = [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
-        self.decoder = next(module for module in reversed(self.path) if not isinstance(module, _CONTAINERS))
+            raise SplitError('It is an encoder-decoder, which only "schedule": "ring" splits.')
+        self.layers_name, self.layers = find_layers(model, self.base)
+        self.path, self.decoder = _path_to(model, self.layers_name), caller_of(model, self.layers_name)
         self.layer_numbers = {f"{self.layers_name}.{key}": n for n, key in enumerate(self.layers._modules)}
         self.blocks: dict[str, nn.Module] = {name: self.layers[number] for name, number in self.layer_numbers.items()}
         if len(set(self.blocks.values())) < len(self.layers):
@@ -62,7 +60,17 @@ def positions_of(partition: Sequence[int]) -> list[range]:
     return [range(start, stop) for start, stop in itertools.pairwise(starts)]
 
 
-def _find_layers(model: nn.Module, base: Any) -> tuple[str, Any]:
+def _path_to(model: nn.Module, name: str) -> list[nn.Module]:
+    steps = name.split(".")
+    return [model.get_submodule(".".join(steps[:depth])) for depth in range(len(steps))]
+
+
+def caller_of(model: nn.Module, layers_name: str) -> nn.Module:
+    """The module whose ``forward`` goes through that list of layers."""
+    return next(module for module in reversed(_path_to(model, layers_name)) if not isinstance(module, _CONTAINERS))
+
+
+def find_layers(model: nn.Module, base: Any) -> tuple[str, Any]:
     """The text decoder's heaviest list of modules, if possible one as long as the config says."""
     in_decoder: set[nn.Module] = set()
     with contextlib.suppress(AttributeError, NotImplementedError):
@@ -73,15 +81,15 @@ def _find_layers(model: nn.Module, base: Any) -> tuple[str, Any]:
         layers = candidate[1]
         return layers in in_decoder, len(layers) == depth, sum(weight.numel() for weight in layers.parameters())
 
-    if not (candidates := list(_outermost_lists(model, ""))):
+    if not (candidates := list(outermost_lists(model, ""))):
         raise SplitError("It keeps its layers in no ModuleList.")
     return max(candidates, key=merit)
 
 
-def _outermost_lists(parent: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
+def outermost_lists(parent: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:
     for name, child in parent.named_children():
         if not isinstance(child, nn.ModuleList | nn.Sequential):
-            yield from _outermost_lists(child, f"{prefix}{name}.")
+            yield from outermost_lists(child, f"{prefix}{name}.")
         elif next(child.parameters(), None) is not None:
             yield prefix + name, child
 

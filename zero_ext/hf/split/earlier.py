@@ -6,22 +6,21 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from zero_ext.errors import ConfigError
-from zero_ext.hf.split.survey import Survey
-from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.plan.schedules import RING, Placement
 
 _SPLIT = "_zero_ext_split"
 _engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
 
 
 class Split(NamedTuple):
-    survey: Survey
+    survey: Any  # what the trial of the model has found
     schedule: str
     placement: Placement
     partition: tuple[int, ...]
     shapes: dict[str, tuple[int, ...]]
 
 
-def remember(model: nn.Module, survey: Survey, schedule: str, placement: Placement, partition: tuple[int, ...]) -> None:
+def remember(model: nn.Module, survey: Any, schedule: str, placement: Placement, partition: tuple[int, ...]) -> None:
     vars(model)[_SPLIT] = Split(survey, schedule, placement, partition, _shapes(model))
 
 
@@ -33,14 +32,20 @@ def was_split(model: nn.Module) -> bool:
     return _SPLIT in vars(model)
 
 
-def take_back(model: nn.Module, stages: int | None, partition: tuple[int, ...] | None) -> Split | None:
+def take_back(
+    model: nn.Module, stages: int | None, partition: tuple[int, ...] | None, is_ring: bool = False
+) -> Split | None:
     """How ``model`` was split, if it was. Its layers cannot move, and its last engine must let go of them."""
     if (split := vars(model).get(_SPLIT)) is None:
         return None
-    if stages != split.placement.ranks or partition not in (None, split.partition):
+    if (
+        stages != split.placement.ranks
+        or partition not in (None, split.partition)
+        or is_ring != (split.schedule == RING)
+    ):
         raise ConfigError(
-            f"This model has already been split over {split.placement.ranks} ranks, as {list(split.partition)}, and "
-            "lacks the other ranks' weights. Keep those settings, or save the model and load it again."
+            f"This model has already been split over {split.placement.ranks} ranks, as {list(split.partition)} for "
+            f"{split.schedule}, and lacks the other ranks' weights. Keep those settings, or save and reload it."
         )
     if changed := sorted({name for name, _ in _shapes(model).items() ^ split.shapes.items()}):
         raise ConfigError(

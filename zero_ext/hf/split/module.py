@@ -12,6 +12,7 @@ from torch import nn
 from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import objectives, own_saving
+from zero_ext.hf.split.absent import CALL_INSTEAD
 from zero_ext.hf.split.forward import ModelCall
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
@@ -74,7 +75,7 @@ class SplitModel(PipelineModule):
 
     def forward(self, *inputs: Any, stage_pass: Callable[[Any], Any] | None = None, **_: Any) -> Any:
         if stage_pass is None:
-            raise ZeroExtError("A split model runs through the engine's train_batch and eval_batch.")
+            raise ZeroExtError(f"A split model runs through the engine's train_batch and eval_batch. {CALL_INSTEAD}")
         return stage_pass(*inputs)
 
     def checkpoint_view(self, engine: Any) -> SplitModelView:

@@ -29,6 +29,7 @@ class Trainer(transformers.Trainer):
     runs_pipelines = True
     _objective = TrainerObjective
     _stock_loss = transformers.Trainer.compute_loss  # whose result that objective gives
+    _metrics_of_ring_alone: tuple[str, ...] = ()
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -39,12 +40,12 @@ class Trainer(transformers.Trainer):
         elif isinstance(self.model, torch.nn.Module):
             loading.read_whole(self.model)
         if self._engines.stages:
-            refusals.check_trainer(self, type(self)._stock_loss)
+            refusals.check_trainer(self, self._engines.pools)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Under DeepSpeed each call starts as a new Trainer would, from the model's weights or from a checkpoint."""
         if self._engines.stages:
-            refusals.check_trainer(self, type(self)._stock_loss)
+            refusals.check_trainer(self, self._engines.pools)
         self._pool = None
         self._engines.end()
         return super().train(*args, **kwargs)
@@ -71,7 +72,7 @@ class Trainer(transformers.Trainer):
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """A pipeline runs all of a step's micro-batches in the last of these calls, which returns the step's loss."""
-        if not self._engines.stages:
+        if not self._engines.pools:
             return super().training_step(model, inputs, num_items_in_batch)
         self.model.train()
         if callable(getattr(self.optimizer, "train", None)):
@@ -89,7 +90,7 @@ class Trainer(transformers.Trainer):
     def prediction_step(
         self, model: Any, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Any, Any, Any]:
-        if not self._engines.stages:
+        if not self._engines.pools:
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys)
         inputs = self._prepare_inputs(inputs)
         labels = [inputs.get(name) for name in self.label_names]

@@ -9,9 +9,10 @@ import deepspeed
 import torch
 
 from zero_ext import activation, memory, patching
-from zero_ext.config import effective_settings
+from zero_ext.config import SECTION, effective_settings
 from zero_ext.hf.budget import expect_batches_of
-from zero_ext.pipe.engine import PipelineEngine
+from zero_ext.hf.trainer import refusals
+from zero_ext.pipe.plan.schedules import RING
 
 _FOR_TRAINING = ("optimizer", "scheduler")
 
@@ -23,9 +24,16 @@ class Engines:
         self._config: dict[str, Any] = self._plugin.deepspeed_config if self._plugin else {}
         settings = effective_settings(self._config)
         self.stages = settings.pipeline.stages if settings.enabled and settings.pipeline.enabled else None
+        self._settings = settings
         # The first engine replaces each "auto" by a figure of its own run, such as the number of steps.
         self._scheduler = self._config.get("scheduler", {}).get("params", {})
         self._open_keys = [key for key, value in self._scheduler.items() if value == "auto"]
+
+    @property
+    def pools(self) -> bool:
+        """Whether the ranks of a pipeline pool their batches. Under the ring, the parent's own steps run."""
+        schedule = self._settings.pipeline.schedule
+        return bool(self.stages) and (schedule != RING if schedule else not refusals.need_of_ring(self._trainer))
 
     def prepare(self, stock_prepare: Callable[..., Any], *objects: Any, **kwargs: Any) -> Any:
         """``Accelerator.prepare``, which calls ``deepspeed.initialize`` when it is given the model."""
@@ -37,7 +45,7 @@ class Engines:
     def ensure_for_evaluation(self) -> None:
         """Unless there is an engine, build one with no optimizer. The parent can do that under ZeRO-3 alone."""
         trainer, engine = self._trainer, self._trainer.deepspeed
-        if engine is not None and not (isinstance(engine, PipelineEngine) and engine.is_destroyed):
+        if engine is not None and not getattr(engine, "is_destroyed", False):
             return
         self.end()
         set_aside = {key: self._config.pop(key) for key in _FOR_TRAINING if key in self._config}
@@ -65,7 +73,10 @@ class Engines:
         if not trains and not self._plugin.hf_ds_config.is_zero3():  # type: ignore[union-attr]
             config["zero_optimization"] = {"stage": 0}  # the stages below 3 shard only what training needs
         with patching.overridden(deepspeed, initialize=stock):
-            if not self.stages:
+            if self.stages and not self.pools:
+                section = self._settings.model_dump(exclude_unset=True)
+                config[SECTION] = {**section, "pipeline": {**section["pipeline"], "schedule": RING}}
+            if not self.pools:
                 return activation.initialize(config_params=config, **arguments)
             # The ranks of a pipeline pool their micro-batches, which keeps the global batch.
             config["gradient_accumulation_steps"] *= self.stages

@@ -1,38 +1,50 @@
-"""What a Trainer cannot do as a pipeline, refused before the first step."""
+"""What a Trainer can do only under the ring schedule, and what it cannot do with stages at all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from zero_ext.errors import ConfigError
+from zero_ext.hf.pieces import base_of
 
-_NO_STAGES = "or remove pipeline.stages"
 _ARGUMENTS = {
     "auto_find_batch_size": "Set zero_ext.pipeline.memory_budget instead",
     "bf16_full_eval": "Use bf16=True, which applies to evaluation too",
     "fp16_full_eval": "Use fp16=True, which applies to evaluation too",
     "torch_compile": "Switch it off",
-    "activation_offloading": "Use gradient checkpointing or zero_ext.pipeline.memory_budget instead",
-    "predict_with_generate": "Generate from the saved model instead",
     "parallelism_config": "Leave it out",
 }
 
 
-def check_trainer(trainer: Any, stock_loss: Callable[..., Any]) -> None:
+def need_of_ring(trainer: Any) -> str | None:
+    """What keeps the ranks from pooling their batches, so that each must call the model itself."""
+    if getattr(trainer.compute_loss, "__func__", None) is not type(trainer)._stock_loss:
+        return f"{type(trainer).__name__}'s own compute_loss"
+    base = base_of(trainer.model)
+    if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
+        return "An encoder-decoder"
+    if hasattr(base, "get_output_embeddings") and base.get_output_embeddings() is None:
+        return "A model with no language-model head"
+    best = (trainer.args.metric_for_best_model or "").removeprefix("eval_")
+    if best in trainer._metrics_of_ring_alone and trainer.compute_metrics is None:
+        return f"metric_for_best_model={best}"
+    return next(
+        (name for name in ("predict_with_generate", "activation_offloading") if getattr(trainer.args, name, None)), None
+    )
+
+
+def check_trainer(trainer: Any, pools: bool) -> None:
     """Every rank has the same class and arguments, so all of them raise."""
-    if problems := list(_problems(trainer, stock_loss)):
-        raise ConfigError("\n".join(f"{problem}, {_NO_STAGES}." for problem in problems))
+    if problems := list(_problems(trainer, pools)):
+        raise ConfigError("\n".join(f"{problem}, or remove pipeline.stages." for problem in problems))
 
 
-def _problems(trainer: Any, stock_loss: Callable[..., Any]) -> Iterator[str]:
+def _problems(trainer: Any, pools: bool) -> Iterator[str]:
     args = trainer.args
     if not trainer.is_deepspeed_enabled:
         yield "A pipeline runs on DeepSpeed, which this Trainer does not use. Pass TrainingArguments(deepspeed=...)"
         return
-    if getattr(trainer.compute_loss, "__func__", None) is not stock_loss:
-        yield (
-            f"{type(trainer).__name__} has its own compute_loss, which a pipeline cannot call: only the last stage has "
-            "the model's outputs. Pass compute_loss_func=f(outputs, labels, num_items_in_batch) instead"
-        )
+    if pools and (need := need_of_ring(trainer)):
+        yield f'{need} needs "schedule": "ring". Set that in zero_ext.pipeline, leave the schedule out'
     for name, remedy in _ARGUMENTS.items():
         if getattr(args, name, None):
             yield f"{name} does not work in a pipeline. {remedy}"

@@ -8,7 +8,7 @@ import torch
 import trl
 
 from zero_ext import patching
-from zero_ext.errors import ConfigError, warn
+from zero_ext.errors import warn
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.trainer import Trainer
 from zero_ext.hf.trainer.objectives import SFTObjective
@@ -17,6 +17,7 @@ from zero_ext.hf.trainer.objectives import SFTObjective
 class SFTTrainer(Trainer, trl.SFTTrainer):
     """``trl.SFTTrainer`` with the same arguments, global batch, data order, steps and losses."""
 
+    _metrics_of_ring_alone = "entropy", "mean_token_accuracy", "aux_loss"
     _objective = SFTObjective
     _stock_loss = trl.SFTTrainer.compute_loss
 
@@ -24,12 +25,12 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._uncounted_tokens: Any = 0
-        if self._engines.stages:
+        if self._engines.pools:
             _remove_fused_head(base_of(self.model))
             self._name_missing_metrics()
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
-        if self._engines.stages:
+        if self._engines.pools:
             mask = inputs.get("attention_mask")
             tokens = torch.as_tensor(inputs["input_ids"].numel() if mask is None else mask.sum())
             self._uncounted_tokens = self._uncounted_tokens + tokens.to(self.args.device)
@@ -39,20 +40,17 @@ class SFTTrainer(Trainer, trl.SFTTrainer):
         return super().training_step(model, inputs, num_items_in_batch)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if self._engines.stages and any(key.endswith("loss") and key != "train_loss" for key in logs):
+        if self._engines.pools and any(key.endswith("loss") and key != "train_loss" for key in logs):
             logs["num_tokens" if self.model.training else "eval_num_tokens"] = float(self._total_train_tokens)
         super().log(logs, *args, **kwargs)
 
     def _name_missing_metrics(self) -> None:
-        missing = ["entropy", "mean_token_accuracy", *["aux_loss"] * self.aux_loss_enabled]
-        best = (self.args.metric_for_best_model or "").removeprefix("eval_")
-        if best in missing and self.compute_metrics is None:
-            raise ConfigError(
-                f"metric_for_best_model is {best}, which a pipeline does not compute. "
-                "Use eval_loss, or return it from compute_metrics."
-            )
+        missing = self._metrics_of_ring_alone[: 2 + self.aux_loss_enabled]
         if self.is_world_process_zero():
-            warn(f"a pipeline does not compute TRL's metrics {', '.join(missing)}, so the logs leave them out.")
+            warn(
+                f"a pipeline does not compute TRL's metrics {', '.join(missing)}, so the logs leave them out. "
+                "The schedule ring does."
+            )
 
     def _count_evaluated_targets(self, inputs: Any) -> None:
         """TRL takes the mean within each batch."""

@@ -1,6 +1,7 @@
 """Lets a head run as it is written, and catches its product with the vocabulary's matrix."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -26,6 +27,7 @@ class ChunkedHead:
     def __init__(self, layer: Any, shapes: set[torch.Size]) -> None:
         self._layer, self._shapes = layer, shapes
         self.is_chunked, self._has_trained = True, False
+        self._products: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @classmethod
     def of(cls, layer: Any) -> "ChunkedHead | None":
@@ -46,13 +48,20 @@ class ChunkedHead:
             return nullcontext()
         return overridden(self._layer, forward=functools.partial(self._run, self._layer.forward))
 
+    def make_whole(self) -> None:
+        """Before the weight changes: compute the lazy logits that someone still holds."""
+        for product in list(self._products):
+            if any(member() is not None for member in product.members):
+                product.make_whole()
+
     def _run(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self.is_chunked:
             return function(*args, **kwargs)
         decides = torch.is_grad_enabled() and not self._has_trained
         self._has_trained |= decides
         # zero.Init replaces F.linear with an autograd function, inside which a product cannot be put off.
-        with overridden(F, linear=_LINEAR), _Interception(self._shapes, functools.partial(self._made_whole, decides)):
+        interception = _Interception(self._shapes, functools.partial(self._made_whole, decides), self._products)
+        with overridden(F, linear=_LINEAR), interception:
             return function(*args, **kwargs)
 
     def _made_whole(self, decides: bool) -> None:
@@ -64,8 +73,9 @@ def _shape(parameter: torch.Tensor) -> torch.Size:
 
 
 class _Interception(TorchFunctionMode):
-    def __init__(self, shapes: set[torch.Size], on_whole: Callable[[], None]) -> None:
+    def __init__(self, shapes: set[torch.Size], on_whole: Callable[[], None], products: Any) -> None:
         super().__init__()
+        self._products = products
         self._shapes, self._on_whole, self._tracks_gradients = shapes, on_whole, torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -75,7 +85,7 @@ class _Interception(TorchFunctionMode):
         )
         if operands is None:
             return func(*args, **(kwargs or {}))
-        return LazyLogits.of(operands, self._on_whole)
+        return LazyLogits.of(operands, self._on_whole, self._products)
 
     def _operands(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operands | None:
         if func is _LINEAR:

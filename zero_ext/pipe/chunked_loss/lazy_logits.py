@@ -68,8 +68,9 @@ def _linear_gradients(operands: Operands, needs: tuple[bool, ...], gradient: tor
 class _Head:
     """One product, for as long as any lazy logits refer to it."""
 
-    def __init__(self, operands: Operands, on_whole: Callable[[], None]) -> None:
-        self.given, self.on_whole = operands, on_whole
+    def __init__(self, operands: Operands, on_whole: Callable[[], None], products: Any) -> None:
+        self.given, self.on_whole, self.products = operands, on_whole, products
+        products.add(self)
         self.values = Operands(*(None if operand is None else operand.detach() for operand in operands))  # type: ignore[arg-type]
         self.needs = [torch.is_grad_enabled() and operand is not None and operand.requires_grad for operand in operands]
         self.claims = _Claims(operands.weight.new_zeros(()))
@@ -149,8 +150,9 @@ class LazyLogits(torch.Tensor):
     _whole: torch.Tensor | None
 
     @classmethod
-    def of(cls, operands: Operands, on_whole: Callable[[], None]) -> "LazyLogits":
-        head = _Head(operands, on_whole)
+    def of(cls, operands: Operands, on_whole: Callable[[], None], products: Any) -> "LazyLogits":
+        """``products`` is a weak set, which gains this one."""
+        head = _Head(operands, on_whole, products)
         with torch._C.DisableTorchFunction():
             stand_in = _Product.apply(head.claims, *operands)
             rows = torch.arange(stand_in.shape[:-1].numel(), device=stand_in.device).view(stand_in.shape[:-1])
@@ -204,7 +206,9 @@ class LazyLogits(torch.Tensor):
             return self._cross_entropy(*args, **kwargs)
         tensors = [item for item in pytree.tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
         if name == "add" and len(args) == len(tensors) == 1 and not kwargs and self._takes_as_bias(args[0]):
-            return self.of(self._head.given._replace(bias=args[0].reshape(-1)), self._head.on_whole)
+            return self.of(
+                self._head.given._replace(bias=args[0].reshape(-1)), self._head.on_whole, self._head.products
+            )
         if any(tensor.dim() or tensor.requires_grad or isinstance(tensor, LazyLogits) for tensor in tensors):
             return None
         if name in _ELEMENTWISE or name in _CASTS:

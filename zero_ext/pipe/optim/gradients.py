@@ -34,7 +34,7 @@ class WholeGradients:
     """One step under ZeRO-0 or ZeRO-1: gradients add up on each rank, and are reduced once at the end."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine = engine
+        self._engine, self.is_sharded = engine, engine.zero_optimization_partition_gradients()
         self._keeps_books = (
             isinstance(engine.optimizer, ZeROOptimizer) or engine.wall_clock_breakdown() or engine.memory_breakdown()
         )

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe.plan.schedules import Action, B, F, I, Placement, W
+from zero_ext.pipe.plan.schedules import Action, B, F, I, StageMap, W
 
 TICKS = {F: 1, B: 2, I: 1, W: 1}
 _HELD = {F: 1, B: -1, I: 0, W: -1}
@@ -112,7 +112,7 @@ def _in_order(rank: int, remaining: deque[Action], is_ready: Callable[[Action], 
 
 
 def lower(
-    actions: Sequence[Sequence[Action]], placement: Placement, latency: int | None, choose: Chooser = _in_order
+    actions: Sequence[Sequence[Action]], placement: StageMap, latency: int | None, choose: Chooser = _in_order
 ) -> Lowered:
     """With no ``latency``, a transfer takes place once both of its ends are between actions.
 
@@ -140,7 +140,7 @@ def lower(
             last_end, action = ends.pop(rank), starts[rank][-1][1]
             programs[rank].append(action)
             if message := made_by(action, stages):
-                if (receiver := placement.rank_of(message.stage)) == rank:
+                if (receiver := placement.rank_of(message.stage, message.micro_batch)) == rank:
                     arrivals[message] = tick
                 else:
                     offered.append(Transfer(message, rank, receiver))

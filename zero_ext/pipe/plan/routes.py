@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message, Reduce, made_by, needed_by
 from zero_ext.pipe.plan.program import PlanOptions, proven_program
-from zero_ext.pipe.plan.schedules import Action, F, Placement
+from zero_ext.pipe.plan.schedules import Action, F, Placement, StageMap
 
 
 class RoutedAction(NamedTuple):
@@ -35,12 +35,12 @@ def routed_program(
             # A rank that is about to wait for its input fetches the labels meanwhile.
             only_waits = bool(routed) and isinstance(routed[-1], Exchange) and not routed[-1].sends
             routed.insert(len(routed) - only_waits, Fetch(item))
-        routed.append(_routed(item, placement, rank) if isinstance(item, Action) else item)
+        routed.append(route(item, placement, rank) if isinstance(item, Action) else item)
     return routed
 
 
-def _routed(action: Action, placement: Placement, rank: int) -> RoutedAction:
+def route(action: Action, placement: StageMap, rank: int) -> RoutedAction:
     needs, makes = needed_by(action, placement.stages), made_by(action, placement.stages)
-    sender = rank if needs is None else placement.rank_of(needs.source_stage)
-    leaves_rank = makes is not None and placement.rank_of(makes.stage) != rank
+    sender = rank if needs is None else placement.rank_of(needs.source_stage, action.micro_batch)
+    leaves_rank = makes is not None and placement.rank_of(makes.stage, action.micro_batch) != rank
     return RoutedAction(action, needs, None if sender == rank else sender, makes, leaves_rank)

@@ -7,7 +7,7 @@ import enum
 import itertools
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from zero_ext.errors import ConfigError
 
@@ -28,6 +28,15 @@ class Action(NamedTuple):
     micro_batch: int
 
 
+class StageMap(Protocol):
+    """Where each pass runs. It is all that the planner and the verifier ask of a placement."""
+
+    @property
+    def stages(self) -> int: ...
+
+    def rank_of(self, stage: int, micro_batch: int) -> int: ...
+
+
 class Placement(NamedTuple):
     """Which rank of a pipeline holds which stage. Stages go round the ranks, or out and back in a V."""
 
@@ -40,7 +49,7 @@ class Placement(NamedTuple):
     def stages(self) -> int:
         return self.ranks * self.stages_per_rank
 
-    def rank_of(self, stage: int) -> int:
+    def rank_of(self, stage: int, micro_batch: int = 0) -> int:
         return min(stage, self.stages - 1 - stage) if self.v_shaped else stage % self.ranks
 
     def stages_of(self, rank: int) -> tuple[int, ...]:
@@ -180,6 +189,7 @@ SCHEDULES = {
     "v_half": Schedule(v_half, _V, needs_split_backward=True),
 }
 EVALUATION = "evaluation"
+RING = "ring"  # it has a placement of its own, and ring.py orders its passes
 
 
 def schedules_for(placement: Placement) -> list[str]:
@@ -196,6 +206,8 @@ def placement_for(name: str, ranks: int, stages_per_rank: int = 2) -> Placement:
 
 def check_fit(name: str, placement: Placement, num_micro_batches: int) -> None:
     """Refuse, with the remedy, a schedule that does not fit the module or the number of micro-batches."""
+    if name == RING:
+        raise ConfigError("The schedule ring needs a Transformers model and zero_ext.pipeline.stages, at initialize.")
     if name not in (fitting := schedules_for(placement)):
         raise ConfigError(
             f"The schedule {name} needs a {SCHEDULES[name].module}, and the model is a {SCHEDULES[fitting[0]].module}. "

@@ -1,5 +1,6 @@
 """Proves that a plan runs to its end and does all of its work."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 
@@ -16,10 +17,10 @@ from zero_ext.pipe.plan.lowering import (
     made_by,
     needed_by,
 )
-from zero_ext.pipe.plan.schedules import Action, B, F, I, Placement, W
+from zero_ext.pipe.plan.schedules import Action, B, F, I, StageMap, W
 
 
-def prove(programs: Sequence[Program], placement: Placement, num_micro_batches: int, training: bool = True) -> None:
+def prove(programs: Sequence[Program], placement: StageMap, num_micro_batches: int, training: bool = True) -> None:
     """Run the plan under the strictest rules that a backend may have, and check that it does all the work.
 
     Nothing is buffered. A rank stays in an exchange until all of its transfers have met their other
@@ -40,17 +41,17 @@ def prove(programs: Sequence[Program], placement: Placement, num_micro_batches: 
                     runnable.append(receiver if sender is rank else sender)
     if stuck := {rank.index: [*rank.sends, *rank.receives] for rank in ranks if rank.sends or rank.receives}:
         raise PlanError(f"The plan deadlocks. The ranks wait for {stuck}.")
+    last_passes = [B, W] if training else [F]
     for rank in ranks:
-        last_passes = [B, W] if training else [F]
-        finished = sum(kind in last_passes for kind in rank.progress.values())
         if rank.gathered:
             raise PlanError(f"Rank {rank.index} gathers stage {min(rank.gathered)} and never reduces it.")
-        if finished != num_micro_batches * placement.stages_per_rank or rank.held:
+    for work in itertools.product(range(placement.stages), range(num_micro_batches)):
+        if (rank := ranks[placement.rank_of(*work)]).progress.get(work) not in last_passes or rank.held:
             raise PlanError(f"The plan leaves work undone on rank {rank.index}.")
 
 
 class _Rank:
-    def __init__(self, index: int, program: Program, placement: Placement) -> None:
+    def __init__(self, index: int, program: Program, placement: StageMap) -> None:
         self.index, self._program, self._placement = index, iter(program), placement
         self.sends: list[Transfer] = []
         self.receives: list[Transfer] = []
@@ -88,7 +89,10 @@ class _Rank:
     def _run(self, action: Action) -> None:
         work = action.stage, action.micro_batch
         follows = None if action.kind is F else I if action.kind is W else F
-        if self._placement.rank_of(action.stage) != self.index or self.progress.get(work) is not follows:
+        if (
+            self._placement.rank_of(action.stage, action.micro_batch) != self.index
+            or self.progress.get(work) is not follows
+        ):
             raise PlanError(f"Rank {self.index} runs {action} out of turn.")
         if action.stage in self._ungathered:
             raise PlanError(f"Rank {self.index} runs {action} while that stage is not gathered.")

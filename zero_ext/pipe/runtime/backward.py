@@ -1,6 +1,7 @@
 """One micro-batch's autograd graph through one stage, held without the tensors at either end."""
 
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,6 @@ import torch
 
 from zero_ext.pipe.runtime.split import WeightPass, run_input_pass, run_weight_pass
 from zero_ext.pipe.runtime.wire import StageIO
-
-_ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # makes autograd record an inlet
 
 
 class _Inlet(torch.autograd.Function):
@@ -79,7 +78,8 @@ class StageGraph:
             return tensors
         self._inputs_need_gradient = needs_gradient
         self._input_gradients = [None] * len(wanted)
-        attached = list(_Inlet.apply(_ANCHOR, wanted, self._input_gradients))
+        anchor = torch.empty(0, device=wanted[0].device, requires_grad=True)  # makes autograd record the inlet
+        attached = list(_Inlet.apply(anchor, wanted, self._input_gradients))
         self._inlet = attached[0].grad_fn
         return [attached.pop(0) if needed else tensor for tensor, needed in zip(tensors, needs_gradient, strict=True)]
 
@@ -87,6 +87,12 @@ class StageGraph:
         """Have the backward pass call ``reached`` when it gets back to this point of the forward pass."""
         token = torch.empty(0, requires_grad=True, device=device) if self._marks is None else self._marks
         self._marks = _Mark.apply(token, reached)
+
+    def guard(self, intruded: Callable[[], None]) -> None:
+        """Call ``intruded`` if a backward pass other than this graph's own reaches its inputs."""
+        graph = weakref.ref(self)
+        if self._inlet is not None:
+            self._inlet.register_prehook(lambda _: None if (own := graph()) and own._root is None else intruded())
 
     def end_in_outputs(self, description: Any, outputs: list[torch.Tensor]) -> StageIO:
         needs_gradient = [output.requires_grad and torch.is_grad_enabled() for output in outputs]

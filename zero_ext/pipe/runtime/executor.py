@@ -16,16 +16,17 @@ from zero_ext import holdings
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.data import Feed, Part
 from zero_ext.pipe.loss import LossSum, Objective, Outcome
-from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, Message
+from zero_ext.pipe.plan.lowering import Exchange, Expect
 from zero_ext.pipe.plan.routes import Fetch, RoutedAction, RoutedProgram
 from zero_ext.pipe.plan.schedules import Action, B, F, I, W
-from zero_ext.pipe.runtime import boundary, wire
+from zero_ext.pipe.runtime import boundary
 from zero_ext.pipe.runtime.backward import StageGraph
 from zero_ext.pipe.runtime.clock import Activity
-from zero_ext.pipe.runtime.failure import Failure, Place, forget_frames, note_place
+from zero_ext.pipe.runtime.failure import Place, note_place
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator
+from zero_ext.pipe.runtime.runner import Runner
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import Wiring
 
@@ -50,16 +51,14 @@ _running: list["Executor"] = []
 holdings.register("micro-batches in flight", lambda: [line for executor in _running for line in executor.in_flight()])
 
 
-class Executor:
+class Executor(Runner):
     def __init__(self, wiring: Wiring, step: Step) -> None:
-        self._wiring, self._step, self._clock = wiring, step, wiring.clock
+        super().__init__(wiring, step.gradients)
+        self._step = step
         self._last_stage = wiring.placement.stages - 1
         self._graphs: dict[tuple[int, int], StageGraph] = {}
-        self._mail: dict[Message, Any] = {}
         self._got_gradient: dict[int, bool] = {}  # by stage, for those that had to expect one
         self._peers_dropped = False
-        self.dropped = False
-        self.failure: Failure | None = None
 
     def run(self, program: RoutedProgram) -> None:
         """Raises only for a failure that cannot be recovered from; any other is left in ``failure``."""
@@ -92,41 +91,21 @@ class Executor:
             for stage in self._wiring.stages.values():
                 stage.end_step()
 
-    def fail(self, error: BaseException) -> None:
-        if self.failure is None:
-            holdings.before_release(error)
-            self.failure = Failure.noted(error, self._clock)
-            forget_frames(error)
-        self._drop()
-
     def in_flight(self) -> list[str]:
         return [f"stage {stage}, micro-batch {micro_batch}" for stage, micro_batch in self._graphs]
 
     def _drop(self) -> None:
-        self.dropped = True
+        super()._drop()
         for graph in self._graphs.values():
             graph.discard()
         self._graphs.clear()
-        self._mail.clear()
         self._step.feed.discard()
         self._step.losses.discard()
-        self._wiring.transport.discard_arrivals()
-
-    def _gather_or_reduce(self, item: Any) -> None:
-        gathers, gradients = isinstance(item, Gather), self._step.gradients
-        self._clock.begin(Activity.GATHER if gathers else Activity.REDUCTION, item.stage, None)
-        (gradients.gather if gathers else gradients.reduce)(item.stage)
-
-    def _take_outgoing(self, message: Message) -> wire.PackedMessage | None:
-        return None if self.dropped else self._mail.pop(message)
 
     def _act(self, routed: RoutedAction) -> None:
         kind, index, micro_batch = action = routed.action
         wiring, step = self._wiring, self._step
-        if routed.needs is not None and routed.sender is not None:
-            self._mail[routed.needs] = wiring.transport.collect(routed.needs, routed.sender)
-            if self._mail[routed.needs] is None or self.dropped:
-                self._drop()
+        self._receive(routed)
         self._fail_if_interrupted()
         if kind is F:
             graph = StageGraph()
@@ -169,15 +148,6 @@ class Executor:
             self._peers_dropped = bool(self._wiring.pass_peers.max(int(self.dropped))[0])
             if self._peers_dropped:
                 self._drop()
-
-    def _attempt(self, is_collective: bool, work: Callable[..., None], *arguments: Any) -> None:
-        if not self.dropped:
-            try:
-                work(*arguments)
-            except (Exception, KeyboardInterrupt) as error:
-                if is_collective or self._step.gradients.is_broken:
-                    raise
-                self.fail(error)
 
     def _forward(self, routed: RoutedAction, graph: StageGraph) -> None:
         step, stage = self._step, self._wiring.stages[routed.action.stage]
@@ -235,21 +205,6 @@ class Executor:
                     "A later stage detaches its input, or uses it with autograd off, as under torch.no_grad(). "
                     "If that is meant, freeze the layers before that point with requires_grad_(False)."
                 )
-
-    def _open(self, message: Message) -> wire.StageIO:
-        mail, replicated = self._mail.pop(message), self._wiring.replicated
-        if type(mail) is wire.PackedMessage:
-            return wire.unpack(mail, self._wiring.device, replicated and replicated.group)
-        return mail
-
-    def _post(self, routed: RoutedAction, produced: wire.StageIO) -> None:
-        wiring, message = self._wiring, routed.makes
-        assert message is not None
-        if routed.leaves_rank:
-            group = wiring.replicated and wiring.replicated.group_sharing(message, produced.tensors)
-            self._mail[message] = wire.pack(produced, wiring.device, group, wiring.stages[routed.action.stage].name)
-        else:
-            self._mail[message] = produced
 
 
 def _scalar(loss: Any) -> torch.Tensor:

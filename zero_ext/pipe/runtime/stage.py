@@ -39,13 +39,13 @@ class Stage(abc.ABC):
         self.before_unit: Callable[[int], None] = lambda position: None  # ZeRO gathers weights here
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
 
-    @abc.abstractmethod
     def forward(self, inputs: Any, objective: Objective | None = None) -> Any:
         """What the next stage receives or, on the last stage, the model's outputs."""
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def forward_with_loss(self, inputs: Any, objective: Objective | None, labels: Any, keep_outputs: bool) -> Outcome:
         """On the last stage. Unless the outputs are to be kept, they need never be whole."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def parameters(self) -> Iterable[torch.nn.Parameter]:

@@ -8,7 +8,7 @@ real bytes follow the header on the side channel.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -64,16 +64,19 @@ class Transport:
 
     def __init__(self, side: comm.Group, group: Any, device: torch.device, clock: Clock, overlap: bool) -> None:
         self._side, self._group, self._device, self._clock, self._overlap = side, group, device, clock, overlap
-        self._histories: dict[tuple[bool, bool, int], _History] = defaultdict(_History)
+        self._histories: dict[Hashable, _History] = defaultdict(_History)
         self._sending: dict[int, _End] = {}
         self._receiving: dict[int, _End] = {}
         self._arrived: dict[Message, PackedMessage | None] = {}
-        self._training = True
+        self._kind: Hashable = None
         self._make_room: Callable[[Exception], None] | None = None
 
-    def begin(self, training: bool, make_room: Callable[[Exception], None]) -> None:
-        """``make_room`` is called when a buffer cannot be allocated. It fails the step and frees its tensors."""
-        self._training, self._make_room = training, make_room
+    def begin(self, kind: Hashable, make_room: Callable[[Exception], None]) -> None:
+        """Programs of one ``kind`` send similar sizes.
+
+        ``make_room`` is called when a buffer cannot be allocated. It fails the step and frees its tensors.
+        """
+        self._kind, self._make_room = kind, make_room
 
     def exchange(self, exchange: Exchange, take: Callable[[Message], PackedMessage | None]) -> None:
         """Post a batch. ``take`` gives each message to send, or None once the step has been dropped."""
@@ -123,7 +126,8 @@ class Transport:
         self._arrived.clear()
 
     def _history(self, transfer: Transfer) -> _History:
-        return self._histories[self._training, transfer.message.is_gradient, transfer.message.stage]
+        message, sender, receiver = transfer
+        return self._histories[self._kind, message.is_gradient, message.stage, sender, receiver]
 
     def _is_posted(self, receive: Transfer) -> bool:
         return receive.sender in self._receiving and self._receiving[receive.sender].transfer == receive

@@ -1,0 +1,128 @@
+"""Each rank gets the tokens that the whole model gives for its own prompts, length and seed."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+
+import zero_ext
+from tests.harness import Storages, device, on_ranks
+from tests.hf.pretrained import with_lora
+from tests.hf.ring.support import own_batches, ring
+from tests.hf.ring.test_training import t5
+from tests.hf.split.support import case, zero
+from tests.hf.split.test_architectures import VARIED, llava, with_images
+from tests.hf.split.tiny_models import tiny
+
+llama = partial(tiny, "llama", initializer_range=0.3)
+
+
+class Tokens(list):
+    put, end = list.append, lambda self: None
+
+
+def prompts():
+    return {"input_ids": own_batches()[0]["input_ids"], "attention_mask": own_batches()[0]["attention_mask"].flip(1)}
+
+
+def generated(model, inputs=None, **options):
+    torch.manual_seed(dist.get_rank())
+    usual = {"max_new_tokens": 3 + 4 * dist.get_rank(), "eos_token_id": None, "pad_token_id": 0}
+    outputs = model.generate(**inputs or prompts(), **usual | options, return_dict_in_generate=True, output_scores=True)
+    return outputs.sequences, outputs.scores
+
+
+def pair(make, config=None):
+    return ring(make(), config, optimizer=None).module.eval(), make().to(device()).eval()
+
+
+def assert_same(models, *arguments, **options):
+    torch.testing.assert_close(*(generated(model, *arguments, **options) for model in models), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.any_device
+@on_ranks(2, timeout=240)
+def test_every_way_of_decoding():
+    models = pair(llama)
+    stop = transformers.StoppingCriteriaList([lambda ids, scores: ids[:, -1] % 5 == dist.get_rank()])
+    ways = {
+        "greedy": {},
+        "sampled": {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
+        "beams": {"num_beams": 3, "repetition_penalty": 1.3},
+        "stopping criteria": {"stopping_criteria": stop, "max_new_tokens": 12},
+        "a static cache": {"cache_implementation": "static"},
+        "no cache": {"use_cache": False},
+        "guidance, which calls the model twice": {"guidance_scale": 1.5},
+    }
+    for name, options in ways.items():
+        with case(name):
+            assert_same(models, **options)
+    repeating = {"input_ids": prompts()["input_ids"][:1, :3].repeat(1, 3)}
+    assert_same(models, repeating, prompt_lookup_num_tokens=2)
+    streams = [Tokens(), Tokens()]
+    for model, stream in zip(models, streams, strict=True):
+        generated(model, streamer=stream)
+    torch.testing.assert_close(*streams)
+
+    with torch.no_grad():  # a loop of the script's own
+        ids = prompts()["input_ids"]
+        logits = [model(ids[:, -1:], past_key_values=model(ids[:, :-1]).past_key_values).logits for model in models]
+    torch.testing.assert_close(*logits, rtol=1e-3, atol=1e-4)
+
+
+@on_ranks(2, timeout=240)
+def test_caches_of_every_kind():
+    makers = {name: partial(tiny, name, **VARIED[name]) for name in ("mistral", "gpt2", "gemma3n_text", "bamba")}
+    makers |= {"mamba": partial(tiny, "mamba"), "t5": t5, "lora": lambda: with_lora(llama())}
+    for name, make in makers.items():
+        with case(name):
+            models = pair(make)
+            assert_same(models)
+            assert_same(models, num_beams=2)
+    batch = with_images(llava, 2, 0)[dist.get_rank()]
+    assert_same(pair(llava), {key: value for key, value in batch.items() if key != "labels"})
+
+
+@on_ranks(4, timeout=240)
+def test_replicas_that_finish_at_different_times():
+    for stage in (0, 3):
+        assert_same(pair(llama, zero(stage)))
+
+
+@on_ranks(2)
+def test_the_cache_is_freed_and_no_rank_waits_for_ever():
+    (model, whole), rank = pair(llama), dist.get_rank()
+    inputs, calls = prompts(), []
+    options = {"max_new_tokens": 20, "eos_token_id": None, "pad_token_id": 0}
+
+    def fail_late(ids, scores):
+        if rank == 1 and ids.shape[1] > 16:
+            raise ValueError("on purpose")
+        return scores
+
+    keys = Storages()
+
+    def watch(module, args, kwargs, output):
+        cache = next(value for value in kwargs.values() if isinstance(value, transformers.Cache))
+        keys.watch(cache.layers[module.layer_idx].keys)
+
+    with model.model.layers[rank].self_attn.register_forward_hook(watch, with_kwargs=True):
+        kept = model.generate(**inputs, **options, return_dict_in_generate=True)
+        assert keys.live_bytes() > 0
+        del kept
+        model.generate(**inputs, **options)
+        assert keys.live_bytes() == 0
+        with pytest.raises(ValueError if rank else zero_ext.PipelineStepError, match="on purpose"):
+            model.generate(**inputs, **options, logits_processor=transformers.LogitsProcessorList([fail_late]))
+        assert keys.live_bytes() == 0
+    with pytest.raises(zero_ext.ZeroExtError, match="cache_implementation='offloaded' does not work"):
+        model.generate(**inputs, cache_implementation="offloaded" if rank else None)
+
+    # Rank 1 has no prompt. Its layers run once for each of rank 0's tokens, and it makes no pass of its own.
+    model.model.layers[rank].mlp.register_forward_hook(lambda *_: calls.append(None))
+    mine = {key: value[: 2 - 2 * rank] for key, value in inputs.items()}
+    tokens = model.generate(**mine, **options)
+    assert len(calls) == 20
+    assert len(tokens) == 0 if rank else torch.equal(tokens, whole.generate(**mine, **options))

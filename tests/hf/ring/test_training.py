@@ -1,0 +1,213 @@
+"""An ordinary loop of engine(...), engine.backward and engine.step, against the whole model on every rank."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers
+
+import zero_ext
+from tests.harness import device, on_ranks
+from tests.hf.pretrained import with_lora
+from tests.hf.ring.support import assert_trains_alike, config_for, own_batches, ring, step_ring, weights_of
+from tests.hf.split.support import case, everyones, sgd, zero
+from tests.hf.split.test_architectures import VARIED, llava, packed_rows, qwen3_vl, with_images
+from tests.hf.split.tiny_models import WIDTH, WORDS, micro_batches, tiny
+
+llama = partial(tiny, "llama")
+
+
+def adam(model):
+    return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.01, eps=1e-3, weight_decay=0.5)
+
+
+def checkpointed(make, reentrant=False):
+    (model := make()).gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def t5():
+    torch.manual_seed(0)
+    sizes = {"d_model": WIDTH, "d_kv": 16, "d_ff": 40, "num_layers": 3, "num_heads": 3, "vocab_size": WORDS}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes)).train()
+
+
+def classifier():
+    return transformers.BertForSequenceClassification(tiny("bert", is_decoder=False).config)
+
+
+def with_classes(count, seed):
+    return [{**batch, "labels": batch["input_ids"][:, 0] % 2} for batch in micro_batches(count, seed)]
+
+
+def two_calls(model, batch):
+    """Reads whole logits, a hidden state from the middle, and the head's weight."""
+    first = model(**batch, output_hidden_states=True)
+    second = model(input_ids=batch["input_ids"][:, :3].flip(1), output_hidden_states=True)
+    own_logits = F.linear(second.hidden_states[2], model.lm_head.weight)
+    return first.loss + first.logits.logsumexp(-1).mean() + first.hidden_states[1].square().mean() + own_logits.std()
+
+
+def against_reference(model, batch):
+    """The adapters are off between the call and the backward pass that recomputes it."""
+    loss = model(**batch).loss
+    with model.disable_adapter(), torch.no_grad():
+        reference = model(**batch).loss
+    return (loss - reference + 1).square()
+
+
+@pytest.mark.any_device
+@on_ranks(2, timeout=240)
+def test_losses_of_any_kind_give_the_update_of_data_parallelism():
+    dropping = partial(tiny, "opt", dropout=0.3, attention_dropout=0.3, layerdrop=0.3)
+    cases = {
+        "tied, clipped": (partial(llama, tie_word_embeddings=True), {"config": {"gradient_clipping": 0.3}}),
+        "Adam, in uneven chunks": (partial(llama, depth=5), {"optimizer": adam, "partition": [2, 1, 2]}),
+        "whole tensors for Adafactor": (llama, {"optimizer": lambda model: torch.optim.Adafactor(model.parameters())}),
+        "packed rows": (llama, {"data": packed_rows}),
+        "two calls": (llama, {"loss_of": two_calls}),
+        "dropout and LayerDrop": (dropping, {}),
+        "recomputed dropout": (partial(checkpointed, dropping), {}),
+        "reentrant checkpoints": (partial(checkpointed, llama, True), {}),
+        "adapters off for a call": (lambda: with_lora(checkpointed(llama)), {"loss_of": against_reference}),
+        "an encoder-decoder": (t5, {}),
+        "a classifier": (classifier, {"data": with_classes}),
+    }
+    for name, (make, options) in cases.items():
+        with case(name):
+            assert_trains_alike(make, **options)
+
+
+@on_ranks(2, timeout=240)
+def test_a_dozen_architectures_and_images():
+    for architecture in sorted(VARIED.keys() - {"xlm"}):
+        with case(architecture):
+            assert_trains_alike(partial(tiny, architecture, **VARIED[architecture]))
+    for make in (qwen3_vl, llava):
+        with case(make.__name__):
+            assert_trains_alike(make, data=partial(with_images, make))
+
+
+@pytest.mark.any_device
+@on_ranks(2, timeout=240)
+def test_half_precision_and_offload():
+    offload = {"zero_force_ds_cpu_optimizer": False, **zero(2)}
+    offload["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+    configs = {
+        "bf16": ({"bf16": {"enabled": True}}, 0.15),
+        "bf16 under ZeRO-3": (zero(3, bf16={"enabled": True}), 0.15),
+        "fp16": (zero(1, fp16={"enabled": True, "initial_scale_power": 8}), 0.05),
+        "offload": (offload, 1e-3),
+    }
+    for name, (config, tolerance) in configs.items():
+        with case(name):
+            assert_trains_alike(partial(llama, initializer_range=0.1), config, tolerance=tolerance)
+
+
+@on_ranks(4, timeout=240)
+def test_replicas_under_each_zero_stage_and_a_ring_of_four():
+    tied = partial(llama, tie_word_embeddings=True)
+    for stage, reduce in ((0, None), (1, None), (2, None), (3, None), (3, "step")):
+        with case(f"ZeRO-{stage}, {reduce}"):
+            assert_trains_alike(tied, zero(stage, gradient_clipping=0.3), optimizer=adam, reduce=reduce)
+    assert_trains_alike(partial(llama, depth=6), stages=4)
+
+
+@on_ranks(2)
+def test_the_engine_behaves_as_a_data_parallel_one():
+    first = llama()
+    torch.manual_seed(dist.get_rank())
+    model = type(first)(first.config)
+    data = [{key: ids[0] for key, ids in batch.items()} for batch in micro_batches(1, shortest=9) * 16]
+    results = zero_ext.initialize(model=model, optimizer=adam(model), training_data=data, config=config_for())
+    engine, _, loader, _ = results
+    assert (len(loader), engine.gradient_accumulation_steps(), engine.dp_world_size) == (4, 2, 2)
+    torch.manual_seed(0)
+    of_rank_0 = dict(type(model)(first.config).named_parameters())
+    torch.testing.assert_close(weights_of(model), {name: of_rank_0[name].detach() for name in weights_of(model)})
+
+    # Logits that the script keeps past the step are those of the weights before it.
+    for batch in own_batches():
+        expected, outputs = (
+            model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits,
+            engine(**batch),
+        )
+        engine.backward(outputs.loss)
+        assert all(weight.grad is None for weight in model.parameters() if not weight.is_meta)
+        engine.step()
+        torch.testing.assert_close(outputs.logits + 0, expected)
+    assert (engine.global_steps, engine.global_samples, engine.micro_steps) == (1, 8, 2)
+
+    state = sum(value.numel() for values in engine.optimizer.state.values() for value in values.values() if value.dim())
+    assert sum(everyones(state)) == 2 * first.num_parameters() and state < 1.02 * first.num_parameters()
+
+    direct, usual = ring(llama()), ring(llama())
+    step_ring(usual, own_batches())
+    for batch in own_batches():
+        direct(**batch).loss.backward()
+        direct.step()
+    torch.testing.assert_close(weights_of(direct.module), weights_of(usual.module))
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_ranks_that_fail_or_disagree_all_raise_and_go_on():
+    engine, (batch, _), rank = ring(model := llama()), own_batches(), dist.get_rank()
+
+    with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in a forward .*with gradients.*rank 1 in .*without"):
+        with torch.set_grad_enabled(rank == 0):
+            engine(**batch)
+    loss = engine(**batch).loss
+    with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in the backward pass of call 0.*rank 1 in a forward"):
+        engine(**batch) if rank else engine.backward(loss)
+    with pytest.raises(zero_ext.ZeroExtError, match="cannot run torch.autograd.grad"):
+        torch.autograd.grad(engine(**batch).loss, model.model.embed_tokens.weight.requires_grad_())
+    with pytest.raises(zero_ext.ZeroExtError, match="called by itself"):
+        model.model.layers[0](torch.ones(1, 2, WIDTH, device=device()))
+
+    def fail(*_):
+        if rank == 1:
+            raise ValueError("on purpose")
+
+    hooks = [model.model.layers[3].mlp.register_forward_hook, model.model.layers[1].register_forward_hook]
+    hooks += [model.model.layers[1].mlp.register_full_backward_hook, model.model.layers[2].register_full_backward_hook]
+    for register in hooks:
+        with register(fail), pytest.raises(ValueError if rank else zero_ext.PipelineStepError, match="on purpose"):
+            engine.backward(engine(**batch).loss)
+
+    terms = []
+    with model.model.layers[2 + rank].mlp.register_forward_hook(lambda *call: terms.append(call[2].mean())):
+        with pytest.raises(RuntimeError, match="did not return|second time"):
+            engine.backward(engine(**batch).loss + sum(terms))
+
+    step_ring(engine, own_batches())
+    step_ring(fresh := ring(llama()), own_batches())
+    torch.testing.assert_close(weights_of(model), weights_of(fresh.module), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_what_cannot_be_exact_is_refused_at_initialize():
+    def refused(message, model, **pipeline):
+        with pytest.raises(zero_ext.ConfigError, match=message):
+            zero_ext.initialize(model=model, optimizer=sgd(model), config=config_for(**pipeline))
+        assert not any(weight.is_meta for weight in model.parameters())
+
+    model, shared = llama(), {}
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: shared.update(skip=output))
+    model.model.layers[3].mlp.register_forward_hook(lambda module, inputs, output: output + shared["skip"])
+    refused("Layer 3 reads a tensor that layer 0 has left", model)
+    sizes = {"vocab_size": WORDS, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    refused("out of turn", transformers.AlbertForMaskedLM(transformers.AlbertConfig(**sizes)))
+    refused("makes 3 layers", llama(), partition=[1, 2])
+    refused("only 1 layers", llama(depth=1))
+
+    def sharing():
+        layers = (model := llama()).model.layers
+        layers[1].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
+        return model
+
+    engine = assert_trains_alike(sharing)
+    with pytest.raises(zero_ext.ZeroExtError, match="Under the ring schedule, call the engine"):
+        engine.train_batch(iter([]))

@@ -1,0 +1,173 @@
+"""Turns the arguments of ``initialize`` for a Transformers model into those for its ring."""
+
+import copy
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zero_ext import comm
+from zero_ext.config import PipelineSettings
+from zero_ext.errors import ConfigError
+from zero_ext.hf.deferred import Deferred
+from zero_ext.hf.pieces import base_of
+from zero_ext.hf.ring import trial
+from zero_ext.hf.ring.module import Layout, RingModule
+from zero_ext.hf.ring.outer import OuterWeights, slices_of
+from zero_ext.hf.ring.stacks import stacks_of
+from zero_ext.hf.split import absent, checks, earlier, to_device
+from zero_ext.hf.split.shards import SetAsideShards
+from zero_ext.pipe import stock
+from zero_ext.pipe.plan.ring import owners_of
+from zero_ext.pipe.plan.schedules import RING, Placement
+
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+# These update each element by itself, so a slice of a weight gets the update that it would get within the whole.
+_ELEMENTWISE = ("adam", "sgd", "lion", "rmsprop", "adagrad", "adadelta")
+
+
+def ring_arguments(
+    arguments: Mapping[str, Any], settings: PipelineSettings, config: Mapping[str, Any]
+) -> tuple[dict[str, Any], PipelineSettings]:
+    """The arguments and the settings of the ring's core. Collective. A model that is refused is left as it was."""
+    model, device, ranks = arguments["model"], comm.accelerator_device(), settings.stages or 1
+    replicas, failures = (
+        dist.get_world_size() // ranks,
+        comm.Failures(comm.world("splitting the model"), "Splitting the model"),
+    )
+    with failures.together():
+        checks.check_arguments(arguments, settings)
+        core_config, core_settings = _for_core(config, settings, replicas)
+        parsed = checks.parse(core_config, replicas)
+        checks.check_setup(core_config, parsed, core_settings, Placement(ranks))
+        split = earlier.take_back(model, ranks, settings.partition, is_ring=True)
+        shards = SetAsideShards(model)
+    dtype = stock.engine_dtype(parsed)
+    with shards:
+        with failures.together(), checks.explained(model):
+            stacks = stacks_of(model)
+            private = split.survey if split else trial.private_tensors(model, device, dtype)
+        chunks = split.partition if split else _chunks(settings, stacks[-1].numbers.stop)
+        owners, rank = owners_of(chunks, ranks), dist.get_rank() // replicas
+        names = {tensor: name for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())}
+        mine = {tensor for tensor, name in names.items() if name not in private or owners[private[name]] == rank}
+        if not split:
+            _copy_from_first_rank(names, mine, device)
+        shards.gather(mine, device, to_device.home_of(parsed, device))
+    for tensor, name in names.items():
+        if tensor not in mine:
+            absent.give_up(tensor, name, dtype)
+    outer = {name: weight for name, weight in model.named_parameters() if name not in private}
+    with failures.together():
+        held = {tensor: name for tensor, name in names.items() if tensor in mine}
+        to_device.place(model, held, set(outer.values()), parsed, device, dtype)
+    earlier.remember(model, private, RING, Placement(ranks), chunks)
+    base_of(model)._kernels_device = device  # or Transformers would pick kernels for the first parameter's
+
+    optimizer = arguments.get("optimizer")
+    trained = {name: w for name, w in outer.items() if w.requires_grad and (optimizer or parsed.optimizer_name)}
+    slices = slices_of(trained, ranks, _may_cut(optimizer, parsed.optimizer_name))
+    module = RingModule(model, Layout(ranks, stacks, owners, private, slices))
+    replaced = _Substitution(module.outer, outer).arguments(model, optimizer, arguments.get("model_parameters"))
+    unused = {"config_params": None, "training_data": None, "args": _without_config(arguments.get("args"))}
+    return {"model": module, "config": core_config, **unused, **replaced}, core_settings
+
+
+def _for_core(
+    config: Mapping[str, Any], settings: PipelineSettings, replicas: int
+) -> tuple[dict[str, Any], PipelineSettings]:
+    """To the core, the micro-batches of a ring's ranks are those of one pipeline."""
+    given, core = checks.parse(config, dist.get_world_size()), copy.deepcopy(dict(config))
+    count = given.gradient_accumulation_steps * (settings.stages or 1)
+    core.update(zip(_BATCH_KEYS, (given.train_batch_size, given.train_micro_batch_size_per_gpu, count), strict=True))
+    zero, reduce = given.zero_config, settings.reduce
+    offloads = [part is not None and part.device != "none" for part in (zero.offload_param, zero.offload_optimizer)]
+    if replicas == 1 and not offloads[0] and zero.stage:
+        # There is nobody to shard with. In fp32 on the device, ZeRO would only add a copy of the weights.
+        needs_masters = offloads[1] or stock.engine_dtype(given) is not None
+        core["zero_optimization"] = {**core["zero_optimization"], "stage": 1} if needs_masters else {"stage": 0}
+        reduce = None
+    if settings.overlap:
+        raise ConfigError("zero_ext.pipeline.overlap has no effect under the ring schedule. Remove it.")
+    return core, settings.model_copy(update={"schedule": None, "reduce": reduce})
+
+
+def _without_config(args: Any) -> Any:
+    """DeepSpeed refuses a config both in its arguments and on the command line."""
+    if args is not None:
+        args = copy.copy(args)
+        args.deepspeed_config = args.deepscale_config = None
+    return args
+
+
+def _chunks(settings: PipelineSettings, layers: int) -> tuple[int, ...]:
+    """One layer a chunk leaves the ranks idle for the shortest time."""
+    chunks, ranks = settings.partition or (1,) * layers, settings.stages or 1
+    if sum(chunks) != layers:
+        raise ConfigError(
+            f"zero_ext.pipeline.partition is {list(chunks)}, which makes {sum(chunks)} layers. The model has {layers}."
+        )
+    if settings.partition is None and layers < ranks:
+        raise ConfigError(
+            f"The ring has {ranks} ranks, and the model only {layers} layers. Lower zero_ext.pipeline.stages."
+        )
+    return chunks
+
+
+def _copy_from_first_rank(names: Mapping[Any, str], mine: set[Any], device: torch.device) -> None:
+    """As DeepSpeed does, for ranks that were seeded differently. A weight still in its file is the same on all."""
+    is_loaded = [type(t) in (nn.Parameter, torch.Tensor) and not (t.is_meta or isinstance(t, Deferred)) for t in names]
+    unloaded = comm.world("splitting the model").max(*(not loaded for loaded in is_loaded))
+    for tensor in (tensor for tensor, skipped in zip(names, unloaded, strict=True) if not skipped and tensor.numel()):
+        value = tensor.detach().to(device).contiguous()
+        dist.broadcast(value.view(-1).view(torch.uint8), 0)
+        if tensor in mine and value.data_ptr() != tensor.data_ptr():
+            tensor.data.copy_(value)
+
+
+def _may_cut(optimizer: Any, configured: str | None) -> bool:
+    name = type(optimizer).__name__ if isinstance(optimizer, torch.optim.Optimizer) else configured or ""
+    return any(kind in name.lower() for kind in _ELEMENTWISE)
+
+
+class _Substitution:
+    """Puts each slice where its whole weight stood. One on the meta device is another rank's, and is dropped."""
+
+    def __init__(self, outer: OuterWeights, weights: dict[str, nn.Parameter]) -> None:
+        self._own, self._weights = outer.own, set(weights.values())
+
+    def arguments(self, model: nn.Module, optimizer: Any, parameters: Any) -> dict[str, Any]:
+        if isinstance(optimizer, torch.optim.Optimizer):
+            return {"optimizer": self._in_optimizer(optimizer), "model_parameters": None}
+        given = list(model.parameters() if parameters is None else parameters)
+        if optimizer is not None:
+            make: Callable[[Any], Any] = optimizer
+            return {"optimizer": self._in_optimizer(make(given)), "model_parameters": None}
+        if given and isinstance(given[0], dict):
+            return {"model_parameters": [{**group, "params": self._of_all(group["params"])} for group in given]}
+        return {"model_parameters": self._of_all(given)}
+
+    def _in_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        for group in optimizer.param_groups:
+            group["params"] = self._of_all(group["params"])
+        for weight in self._weights.intersection(optimizer.state):
+            state = optimizer.state.pop(weight)
+            if weight in self._own:
+                part, parameter = self._own[weight]
+                whole = [key for key, value in state.items() if getattr(value, "shape", None) == weight.shape]
+                optimizer.state[parameter] = state | {
+                    key: part.of(state[key]).to(weight.device, copy=True) for key in whole
+                }
+        return optimizer
+
+    def _of_all(self, entries: Any) -> list[Any]:
+        entries = [entries] if isinstance(entries, torch.Tensor) else entries
+        return [(entry[0], self._of(entry[1])) if isinstance(entry, tuple) else self._of(entry) for entry in entries]
+
+    def _of(self, weight: nn.Parameter) -> nn.Parameter:
+        if weight in self._own:
+            return self._own[weight][1]
+        return nn.Parameter(torch.empty(0, device="meta")) if weight in self._weights else weight

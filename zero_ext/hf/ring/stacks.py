@@ -1,0 +1,33 @@
+"""Finds the lists of layers that the ring deals out: a model's one list, or an encoder's and a decoder's."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from zero_ext.hf.pieces import base_of
+from zero_ext.hf.split.anatomy import SplitError, caller_of, find_layers, outermost_lists
+
+
+class Stack(NamedTuple):
+    """``caller`` is the module whose ``forward`` goes through the layers. ``numbers`` count through all stacks."""
+
+    name: str
+    caller: nn.Module
+    layers: list[nn.Module]
+    numbers: range
+
+
+def stacks_of(model: Any) -> list[Stack]:
+    base = base_of(model)
+    lists = [find_layers(model, base)]
+    if getattr(base.config, "is_encoder_decoder", False):
+        in_encoder = set(base.get_encoder().modules())
+        found = [entry for entry in outermost_lists(model, "") if entry[1] in in_encoder and entry != lists[0]]
+        lists[:0] = sorted(found, key=lambda entry: sum(weight.numel() for weight in entry[1].parameters()))[-1:]
+    stacks: list[Stack] = []
+    for name, layers in lists:
+        if len(set(layers)) < len(layers):
+            raise SplitError(f"Its list of layers, {name}, holds one module several times.")
+        start = stacks[-1].numbers.stop if stacks else 0
+        stacks.append(Stack(name, caller_of(model, name), list(layers), range(start, start + len(layers))))
+    return stacks

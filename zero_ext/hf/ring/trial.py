@@ -1,0 +1,122 @@
+"""Runs a scratch copy of the model once, to see that its layers depend on nothing that a request would not bring."""
+
+import functools
+import inspect
+import itertools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zero_ext.hf.pieces import base_of
+from zero_ext.hf.ring import messages
+from zero_ext.hf.ring.stacks import Stack, stacks_of
+from zero_ext.hf.split.absent import METADATA, name_of
+from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.hf.split.scratch import scratch_copy, text_batch
+from zero_ext.hf.split.values import Arguments
+from zero_ext.patching import Patches
+from zero_ext.pipe.runtime.randomness import seeded
+
+_OUTER = -1  # in place of a layer's number
+
+
+def private_tensors(model: Any, device: torch.device, dtype: torch.dtype | None) -> dict[str, int]:
+    """By name, the parameters and buffers that one layer alone uses, each with the number of that layer."""
+    twin = scratch_copy(model, device, dtype)
+    trial, patches = _Trial(twin), Patches()
+    for stack in stacks_of(twin):
+        patches.wrap(stack.caller, "forward", functools.partial(trial.call_stack, stack))
+        for number, layer in zip(stack.numbers, stack.layers, strict=True):
+            patches.wrap(layer, "forward", functools.partial(trial.call_layer, stack, number))
+            for tensor in itertools.chain(layer.parameters(), layer.buffers()):
+                trial.users[tensor].add(number)
+    try:
+        with seeded(0), torch.no_grad(), trial:
+            for training, length in ((False, 12), (True, 10)):  # LayerDrop skips layers in training
+                twin.train(training)(**trial.noted(_batch(base_of(twin), length, device)))
+    finally:
+        patches.undo()
+    if not trial.called:
+        raise SplitError("Its forward pass calls none of its layers.")
+    named = itertools.chain(twin.named_parameters(), twin.named_buffers())
+    users = {name: trial.users[tensor] for name, tensor in named}
+    return {name: number for name, numbers in users.items() for number in numbers if numbers == {number} - {_OUTER}}
+
+
+def _batch(base: Any, length: int, device: torch.device) -> dict[str, torch.Tensor]:
+    if base.main_input_name != "input_ids":
+        raise SplitError(f"It takes {base.main_input_name}, and only models that take input_ids are split.")
+    named = inspect.signature(base.forward).parameters
+    vocabulary = getattr(base.config.get_text_config(), "vocab_size", None) or 64
+    batch = text_batch(length, device, vocabulary, "token_type_ids" in named)
+    del batch["labels"]
+    if getattr(base.config, "is_encoder_decoder", False):
+        batch["decoder_input_ids"] = batch["input_ids"].clone()
+    return batch
+
+
+class _Trial(TorchFunctionMode):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self._shared = messages.SharedObjects(model)
+        self.users: dict[torch.Tensor, set[int]] = defaultdict(set)
+        self._state = {*model.parameters(), *model.buffers()}
+        self._makers = WeakIdKeyDictionary()  # of each tensor that depends on the batch
+        self._stack: Stack | None = None
+        self._layer, self._last_layer, self.called = _OUTER, _OUTER, False
+        self._given: dict[int, Any] = {}
+
+    def noted(self, value: Any) -> Any:
+        for tensor in Arguments(value).tensors:
+            self._makers[tensor] = self._layer
+        return value
+
+    def call_stack(self, stack: Stack, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._stack is not None:
+            raise SplitError(f"It calls the layers in {stack.name} from within those in {self._stack.name}.")
+        self._stack, self._last_layer = stack, _OUTER
+        result = stock(*args, **kwargs)
+        self._stack = None
+        return result
+
+    def call_layer(self, stack: Stack, number: int, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self._stack is not stack or number <= self._last_layer or self._layer != _OUTER:
+            raise SplitError(f"It calls layer {number} out of turn, and the ring passes each layer once, in order.")
+        given = args, kwargs, messages.collector()
+        self._shared.encode(given, lambda tensor: None)
+        self._layer = self._last_layer = number
+        self._given, self.called = Arguments(*given).numbers, True
+        result = stock(*args, **kwargs)
+        self._shared.encode(result, lambda tensor: None)
+        self._layer = _OUTER
+        for tensor in Arguments(result, *given).tensors:
+            if tensor in self._makers:
+                self._makers[tensor] = _OUTER
+        return result
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(function) in METADATA:
+            return function(*args, **(kwargs or {}))
+        tensors = Arguments(args, kwargs).tensors
+        for tensor in tensors:
+            self._check_read(tensor)
+        result = function(*args, **(kwargs or {}))
+        return self.noted(result) if any(tensor in self._makers for tensor in tensors) else result
+
+    def _check_read(self, tensor: torch.Tensor) -> None:
+        is_given = self._layer != _OUTER and id(tensor) in self._given
+        if tensor in self._state and not is_given:
+            self.users[tensor].add(self._layer)
+        if not is_given and (maker := self._makers.get(tensor, self._layer)) != self._layer:
+            raise SplitError(
+                f"{_place(self._layer).capitalize()} reads a tensor that {_place(maker)} has left in an attribute, a "
+                "global or a hook, where another rank would not find it."
+            )
+
+
+def _place(layer: int) -> str:
+    return "the code around the layers" if layer == _OUTER else f"layer {layer}"

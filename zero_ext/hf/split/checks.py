@@ -1,0 +1,72 @@
+"""What every way of splitting a model checks, while the model is still whole."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from deepspeed.runtime.config import DeepSpeedConfig
+
+from zero_ext.config import PipelineSettings
+from zero_ext.errors import ConfigError
+from zero_ext.hf.pieces import base_of
+from zero_ext.hf.split import absent, earlier
+from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.pipe import support
+from zero_ext.pipe.plan.schedules import Placement
+
+
+def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
+    model = arguments["model"]
+    if not isinstance(base_of(model), transformers.PreTrainedModel):
+        raise ConfigError(
+            f"zero_ext.pipeline.stages splits a Transformers model or a PEFT wrapper of one, and the model is a "
+            f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."
+        )
+    if dist.get_world_size() % (settings.stages or 1):
+        raise ConfigError(
+            f"zero_ext.pipeline.stages is {settings.stages}, which does not divide the job's "
+            f"{dist.get_world_size()} ranks. Choose a number that does."
+        )
+    if arguments.get("mpu") is not None or arguments.get("mesh_param") is not None:
+        raise ConfigError("zero_ext.pipeline.stages places the ranks itself, and takes no mpu or mesh_param.")
+    if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()) and not earlier.was_split(
+        model
+    ):
+        raise ConfigError(
+            "This model holds one that has already been split. Save that, load it again, and wrap it then."
+        )
+
+
+def parse(config: Mapping[str, Any], replicas: int) -> Any:
+    return DeepSpeedConfig(copy.deepcopy(dict(config)), SimpleNamespace(get_data_parallel_world_size=lambda: replicas))
+
+
+def autocast_dtype(parsed: Any, device: torch.device) -> torch.dtype | None:
+    if not parsed.torch_autocast_enabled:
+        return None
+    return parsed.torch_autocast_dtype or torch.get_autocast_dtype(device.type)
+
+
+def check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
+    """What the engine would refuse later, when the model has already lost the other ranks' weights."""
+    schedule, zero_stage = support.schedule_for(placement, settings), int(parsed.zero_optimization_stage)
+    support.left_to_stock(config, zero_stage, schedule, stock_can_run_module=False)
+    support.check_setup(placement, config, parsed, schedule, experts=False, uneven_experts=False)
+    support.reduce_mode(schedule, zero_stage, settings.reduce)
+
+
+@contextmanager
+def explained(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        failed = f"A trial forward pass on plain text failed with {type(error).__name__}: {error}"
+        raise SplitError(
+            f"{type(model).__name__} cannot be split exactly. {error if isinstance(error, SplitError) else failed}\n"
+            "Remove zero_ext.pipeline.stages to train it with ZeRO alone."
+        ) from error
