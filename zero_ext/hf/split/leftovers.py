@@ -21,7 +21,7 @@ from zero_ext.pipe.runtime.snapshot import MISSING, Path, Place, Snapshot, name_
 
 _LARGEST_SENT = 2**20  # elements
 _REMEMBERED = 256  # places for each block, since a log may use a new key every time
-_KINDS = {list: "list", tuple: "list", deque: "list", dict: "dict", OrderedDict: "dict"}
+_KINDS: dict[type, str] = {list: "list", tuple: "list", deque: "list", dict: "dict", OrderedDict: "dict"}
 
 
 class _Unsent(torch.Tensor):

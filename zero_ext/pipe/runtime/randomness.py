@@ -65,7 +65,7 @@ class StepSeeds:
 
     def __init__(self, device: torch.device, replica: int) -> None:
         self._device, self._replica = device, replica
-        self._source = int.from_bytes(hashlib.blake2b(_states()[-1].numpy(), digest_size=7).digest(), "big")
+        self._source = int.from_bytes(hashlib.blake2b(_states()[-1].numpy().data, digest_size=7).digest(), "big")
         self.were_used = False
 
     @contextmanager
