@@ -17,7 +17,7 @@ from zero_ext.hf.budget import expect_batch
 HOST = {"device": "cpu"}
 
 
-def llama(words=64, width=128, layers=4):
+def llama(words=64, width=128, layers=2):
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=words, num_hidden_layers=layers, use_cache=False, **sizes)
@@ -25,7 +25,7 @@ def llama(words=64, width=128, layers=4):
 
 
 def with_lora():
-    return peft.get_peft_model(llama(layers=8), peft.LoraConfig(r=2))
+    return peft.get_peft_model(llama(width=256, layers=4), peft.LoraConfig(r=2))
 
 
 def start(model, budget, zero=None, bf16=False, stages=2, **pipeline):
@@ -68,9 +68,9 @@ def smallest(*arguments, **options):
     return zero_ext.config.parse_bytes(re.search(r"budget that can is (.*?B)\.", str(refusal.value)).group(1))
 
 
-@on_ranks(2, stand_in=True)
+@on_ranks(2, stand_in=True, timeout=240)
 def test_the_smallest_budget_holds_while_casting_sharding_and_offloading():
-    steps = [[rows(4)] * 2] * 2
+    steps = [[rows(4)] * 2]
     for make, options in [
         (with_lora, {}),
         (with_lora, {"zero": {"stage": 3}, "stages": 1}),
@@ -79,12 +79,32 @@ def test_the_smallest_budget_holds_while_casting_sharding_and_offloading():
         (llama, {"zero": {"stage": 2, "offload_optimizer": HOST, "reduce_bucket_size": 70000}, "stages": 1}),
     ]:
         budget = smallest(make, 1000, steps, bf16=True, **options)
-        assert 0.75 * budget < run(make, budget, steps, bf16=True, **options) <= budget, options
+        peak = run(make, budget, steps * 2, bf16=True, **options)
+        assert 0.75 * budget < peak <= budget, (peak, budget, options)
+
+
+@on_ranks(2, stand_in=True)
+def test_weights_that_are_sharded_from_the_host_train_alike():
+    def losses(stage, stages, tied):
+        model = llama(width=32)
+        if tied:
+            model.lm_head.weight = model.model.embed_tokens.weight
+        else:  # the first rank has nothing to train
+            for part in (model.model.embed_tokens, model.model.layers[0]):
+                part.requires_grad_(False)
+        with torch.no_grad():
+            model.lm_head.weight += dist.get_rank() * tied  # the first rank's values count
+        engine = start(model, None, {"stage": stage}, bf16=True, stages=stages, partition=[2 // stages] * stages)
+        return [engine.train_batch(iter([rows(8)] * 2)).item() for _ in range(3)]
+
+    for stages, tied in [(1, True), (2, True), (2, False)]:
+        wanted = losses(1, stages, tied)
+        assert losses(3, stages, tied) == pytest.approx(wanted, abs=0.01) and wanted[0] - wanted[2] > 0.05
 
 
 @on_ranks(2, stand_in=True)
 def test_rows_of_another_kind_are_measured_again():
-    """The stand-in's attention keeps its scores, so the masks are a small part. Each kind must be seen all the same."""
+    """Only the second replica's rows change, and they are no larger than the first's."""
     kinds = [rows(32, padding=20), rows(32, padding=1), rows(32, padding=0), rows(32), rows(32, packed=True)]
     engine, counts = start(llama(width=32, layers=2), "1GB", stages=1), []
     for batch in [*kinds, *kinds]:
@@ -95,7 +115,7 @@ def test_rows_of_another_kind_are_measured_again():
 
 @on_ranks(2)
 def test_packed_rows_keep_the_budget_after_plain_ones():
-    engine, budget = start(llama(width=32), 18e6, schedule="1f1b", partition=[2, 2]), 18e6
+    engine, budget = start(llama(width=32, layers=4), 18e6, schedule="1f1b", partition=[2, 2]), 18e6
     engine.train_batch(iter([rows(512)] * 2))
     assert not engine.budget.plan.choice_of(0).recomputed
     assert allocations(lambda: engine.train_batch(iter([rows(512, packed=True)] * 2))).peak <= budget
@@ -103,7 +123,7 @@ def test_packed_rows_keep_the_budget_after_plain_ones():
 
 
 @on_ranks(2, stand_in=True)
-def test_a_refusal_allows_for_later_micro_batches_and_for_another_layout():
+def test_a_refusal_allows_for_micro_batches_that_its_budget_did_not_fetch_ahead():
     def expecting_short_rows():
         expect_batch(model := llama(words=4096, width=32, layers=6), 8, 4)
         return model

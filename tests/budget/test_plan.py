@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zero_ext.config import parse_bytes
+from zero_ext.config import PipelineSettings, parse_bytes
 from zero_ext.pipe.budget.planner import report, search
 from zero_ext.pipe.budget.planner.costs import Block, Link, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
 from zero_ext.pipe.budget.planner.partition import ModelCost, Part, best_partition, plan_of
 from zero_ext.pipe.budget.planner.search import Job, Mode
 from zero_ext.pipe.budget.planner.sizes import Measurements, Size
@@ -82,6 +83,22 @@ def test_stages_are_balanced_by_time_and_then_by_each_ranks_budget():
     assert partition(model(head_seconds=9.0), [math.inf] * 3) == (5, 5, 2)
     assert partition(model(3, head_seconds=9.0), [math.inf] * 2) == (3, 0)
     assert partition(model(weights=10 * MB), [2000 * MB, 600 * MB]) == (9, 3)
+
+
+def test_the_budget_that_a_refusal_names_suffices_for_the_layout_that_it_chooses():
+    real = model(head_seconds=12.0)
+    light = Part(Block(1.0, 1.0, 1.0, may_recompute=True), real.layers[0].weights)
+    estimated = real._replace(layers=(light,) * 12)
+    layouts = Layouts(estimated, estimated, PipelineSettings(schedule="1f1b"), job([MB] * 2))
+
+    def plan_within(budgets):
+        return plan_of(real, layouts.best(budgets).partition, ONE_F_ONE_B, Placement(2), job(budgets))
+
+    now, ends = Layout(plan_within((MB, MB)), layouts.best().partition), (real.embedding.block, real.head.block)
+    stages = [StageCost((ends[0], *[real.layers[0].block] * count, ends[1]), MB, MB, True) for count in now.partition]
+    as_placed = report.budgets_for(now.plan.peaks, (MB, MB))
+    enough = layouts.enough(as_placed, lambda other: layouts.least_peaks(now, stages, layouts.job, other))
+    assert not plan_within(as_placed).fits and 0.9 < plan_within(enough).load <= 1
 
 
 def test_one_reduction_a_step_wins_on_a_slow_link_if_it_fits():

@@ -53,7 +53,8 @@ class MemoryBudget:
     def __init__(self, engine: "PipelineEngine", settings: PipelineSettings) -> None:
         model = engine.pipelined
         self._placement, self._layouts, self._rank = model.placement, model.layouts, engine.stage_id
-        self._schedule, self._reduce = None if model.schedule_is_open else settings.schedule, settings.reduce
+        self._schedule = None if model.schedule_is_open else settings.schedule
+        self._reduce: str | None = settings.reduce
         self._budgets, self._overlap = setting.budgets_of(settings, self._placement.ranks), settings.overlap
         self._world = comm.world("the memory plan")
         self._link = setting.measure_link(engine.device, min(self._budgets) * (1 - USABLE))
@@ -61,7 +62,7 @@ class MemoryBudget:
         self._kept_whole, self._has_statistics = setting.limit_weights_kept_whole(engine), has_statistics(engine.device)
         self._chosen = engine.schedule_name, engine.reduce_mode
         self._measured_for: Any = None
-        self._upcoming: dict[int, deque[tuple[frozenset[int], StageCost]]] = {}
+        self._upcoming: dict[int, deque[tuple[frozenset[int], StageCost, Sizes]]] = {}
         self._resident_at: dict[int, int] = {}  # by the number of steps taken
         self._printed, self._steps_to_check, self._is_evaluating = "", 0, False
         self.plan: Plan | None = None
@@ -104,12 +105,13 @@ class MemoryBudget:
     def before_forward(self, stage: Stage, inputs: Any) -> None:
         if not self._upcoming:
             return
-        stage.recomputed, cost = self._upcoming[stage.index].popleft()
-        if size_of(inputs) > cost.input * 1.01 and self._may_differ:
+        stage.recomputed, cost, sizes = self._upcoming[stage.index].popleft()
+        is_new = stage.index == 0 and not sizes and not self._measurements.covers(size_of_inputs(inputs))
+        if (is_new or size_of(inputs) > cost.input * 1.01) and self._may_differ:
             stage.recomputed = _layers_of(stage, cost, ladder_of(cost).lowest(lambda _: False))
             warn(
-                f"stage {stage.index} got larger inputs than the memory plan foresaw, so it recomputes all that it "
-                "can for them. The budget may not hold. Start training with the largest micro-batch."
+                f"stage {stage.index} got other or larger inputs than the memory plan foresaw, so it recomputes all "
+                "that it can for them. The budget may not hold. Start training with the largest micro-batch."
             )
 
     @contextmanager
@@ -265,7 +267,7 @@ class MemoryBudget:
             for sizes in set(step.sizes) - {()} if planned.recomputed else ():
                 own = largest((known.at(size)[stage.index],) for size in sizes)[0]
                 picks[sizes] = _layers_of(stage, own, search.choice_within(own, planned, spare)), own
-            self._upcoming[stage.index] = deque(picks.get(sizes, picks[()]) for sizes in step.sizes)
+            self._upcoming[stage.index] = deque((*picks.get(sizes, picks[()]), sizes) for sizes in step.sizes)
 
     def _announce(self, engine: "PipelineEngine", plan: Plan, job: Job) -> None:
         """Again only when a choice has changed."""

@@ -66,11 +66,13 @@ def refusal(plan: Plan, job: Job, remedies: Sequence[str] = (), enough: Budgets 
     helps = ["more stages", *remedies]
     if worst.resident < job.budgets[rank] * USABLE:
         helps.insert(0, "smaller or shorter micro-batches")
-    if training.replicas > 1 and training.zero_stage < 3:
+    if (training.replicas > 1 or training.offloads_optimizer) and training.zero_stage < 3:
         helps.append(f"ZeRO-{training.zero_stage + 1}")
     if training.zero_stage and training.bucket * training.buckets * training.weight_bytes > worst.peak / 20:
         helps.append("a smaller zero_optimization.reduce_bucket_size")
-    if training.optimizer.temporaries or training.optimizer.temporaries_per_tensor:
+    if not training.offloads_optimizer and (
+        training.optimizer.temporaries or training.optimizer.temporaries_per_tensor
+    ):
         helps.append("a fused optimizer")
     helps.append("fewer trainable weights, as with LoRA")
     return (

@@ -111,7 +111,9 @@ def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Foot
         reduction = (whole if keeps else weights.loose_bytes) + own_gradients + bucket + sending
         in_passes = unreduced + own_gradients * (not keeps) + bucket * (reduce != "step")
         if training.offloads_optimizer:
-            reduction += norm  # of each gradient on its way to the host
+            # The step's last gradients are measured on their way to the host. Under ZeRO-1, those are all of them.
+            last = whole if training.zero_stage == 1 else weights.loose_bytes
+            reduction = max(reduction, last + bucket + sending + norm)
             # Gradients that pass by the bucket stay on the device to the end of the pass, though the host has them.
             if not keeps and weights.largest > training.bucket:
                 in_passes += min(whole, (shard + 2 * weights.largest) * width)
