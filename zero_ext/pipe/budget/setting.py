@@ -4,7 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +17,9 @@ from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage, tensors_in
 from zero_ext.pipe.budget.planner.costs import Link
 from zero_ext.pipe.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.pipe.optim.gradients import tied_across_ranks
+
+if TYPE_CHECKING:
+    from zero_ext.pipe.engine import PipelineEngine
 
 _DEFAULT_BUCKET = 5e8  # DeepSpeed's reduce_bucket_size
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -79,7 +82,7 @@ def weights_of(parameters: Iterable[torch.Tensor], width: int | None = None) -> 
     return Weights(sum(trainable), frozen, max(trainable, default=0), sum(sizes))
 
 
-def state_of(engine: Any) -> tuple[Weights, Training]:
+def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
     """This rank's, as its engine has them."""
     module, zero_stage = engine.module, engine.zero_optimization_stage()
     parameters = list(module.parameters())
@@ -97,7 +100,7 @@ def state_of(engine: Any) -> tuple[Weights, Training]:
     return weights, training_of(engine.config, engine.dp_world_size, module, updates, engine.device)
 
 
-def _bytes_at_rest(engine: Any) -> int:
+def _bytes_at_rest(engine: "PipelineEngine") -> int:
     """Counted, because DeepSpeed's releases and settings differ in what they copy, share and offload."""
     module = engine.module
     found = [*module.parameters(), *module.buffers(), *(getattr(p, "ds_tensor", None) for p in module.parameters())]
@@ -109,7 +112,7 @@ def _bytes_at_rest(engine: Any) -> int:
     return to_come + _bytes_on(engine.device, found)
 
 
-def resident_bytes(engine: Any) -> int:
+def resident_bytes(engine: "PipelineEngine") -> int:
     """Of the weights and of as much of the optimizer's state as there is by now."""
     return _bytes_at_rest(engine) + _bytes_on(engine.device, [*getattr(engine.basic_optimizer, "state", {}).values()])
 
@@ -125,11 +128,10 @@ def flattening_on_host(settings: PipelineSettings) -> contextlib.AbstractContext
     return overridden(get_accelerator(), available_memory=lambda *_: 0)
 
 
-def limit_weights_kept_whole(engine: Any) -> int:
+def limit_weights_kept_whole(engine: "PipelineEngine") -> int:
     """ZeRO-3 keeps up to a billion elements gathered between passes. Unless the user set that, the budget does."""
-    if not engine.zero_optimization_partition_weights():
+    if engine._sharded is None or (weights := engine._sharded.weights) is None:
         return 0
-    weights = engine._sharded.weights
     if not {"max_reuse_distance", "max_live_parameters"} & engine._config.zero_config.model_fields_set:
         weights.reuse_limit = 0  # keeping them is what reduce "step" is for
     return weights.reuse_limit
