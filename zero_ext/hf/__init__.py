@@ -19,9 +19,9 @@ OLDEST = {"transformers": "5.26", "peft": "0.21.3", "trl": "1.17.1"}
 
 # Each name's module, and the packages that it needs beside Transformers.
 _HOMES: dict[str, tuple[str, tuple[str, ...]]] = {
-    "from_pretrained": ("loading", ()),
-    "iter_weights": ("weights", ()),
-    "save_pretrained": ("saving", ()),
+    "from_pretrained": ("hf.loading", ()),
+    "iter_weights": ("hf.weights", ()),
+    "save_pretrained": ("hf.saving", ()),
     "Trainer": ("trainer", ("accelerate",)),
     "SFTTrainer": ("trainer.sft", ("accelerate", "trl")),
 }
@@ -53,7 +53,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     home, packages = _HOMES[name]
     require(f"{__name__}.{name}", *packages)
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    return getattr(importlib.import_module(f"zero_ext.{home}"), name)
 
 
 def __dir__() -> list[str]:

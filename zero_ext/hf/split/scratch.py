@@ -1,7 +1,9 @@
 """A copy of a model that runs real kernels in almost no memory, since all its matrices lie in one buffer."""
 
 import copy
+import functools
 import inspect
+import types
 from typing import Any
 
 import numpy
@@ -45,7 +47,32 @@ def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
     for module in twin_model.modules():
         if vars(module).get("gradient_checkpointing"):
             module.gradient_checkpointing = False  # type: ignore[assignment]
+        if "forward" in vars(module):
+            module.forward = _pointed_at_copies(module.forward, shared)
     return twin_model
+
+
+def _pointed_at_copies(value: Any, copies: dict[int, Any]) -> Any:
+    """``deepcopy`` shares functions, so a library's wrapper around ``forward`` would still call the real model."""
+    if id(value) in copies and not isinstance(value, (types.MethodType, functools.partial)):
+        return copies[id(value)]
+    again = functools.partial(_pointed_at_copies, copies=copies)
+    if isinstance(value, types.MethodType):
+        return types.MethodType(again(value.__func__), again(value.__self__))
+    if isinstance(value, functools.partial):
+        return type(value)(again(value.func), *map(again, value.args), **value.keywords)
+    if not isinstance(value, types.FunctionType) or not value.__closure__:
+        return value
+    cells = tuple(types.CellType() for _ in value.__closure__)
+    function = copies[id(value)] = types.FunctionType(
+        value.__code__, value.__globals__, None, value.__defaults__, cells
+    )
+    function.__kwdefaults__ = value.__kwdefaults__
+    vars(function).update(vars(value))
+    for cell, original in zip(cells, value.__closure__, strict=True):
+        if original != types.CellType():  # a cell is empty until its variable is assigned
+            cell.cell_contents = again(original.cell_contents)
+    return function
 
 
 def _filled(size: int, dtype: torch.dtype, device: torch.device, noise: torch.Tensor) -> torch.Tensor:

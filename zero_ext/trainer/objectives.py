@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from zero_ext.hf.trainer.losses import ChunkedLabelSmoother, mean_over, next_tokens
 from zero_ext.pipe.chunked_loss import CrossEntropyLoss
 from zero_ext.pipe.loss import IGNORED, Outcome
+from zero_ext.trainer.losses import ChunkedLabelSmoother, mean_over, next_tokens
 
 NUM_ITEMS = "num_items_in_batch"  # the key under which a micro-batch carries the Trainer's count of targets
 

@@ -10,8 +10,8 @@ import trl
 from zero_ext import patching
 from zero_ext.errors import warn
 from zero_ext.hf.pieces import base_of
-from zero_ext.hf.trainer import Trainer
-from zero_ext.hf.trainer.objectives import SFTObjective
+from zero_ext.trainer import Trainer
+from zero_ext.trainer.objectives import SFTObjective
 
 
 class SFTTrainer(Trainer, trl.SFTTrainer):

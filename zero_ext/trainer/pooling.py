@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
 from zero_ext import comm
-from zero_ext.hf.trainer.objectives import NUM_ITEMS, Batch
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.runtime import boundary, wire
+from zero_ext.trainer.objectives import NUM_ITEMS, Batch
 
 _PURPOSE = "pooling the Trainer's batches"
 

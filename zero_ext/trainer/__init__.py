@@ -13,10 +13,10 @@ from torch.utils._pytree import tree_map
 
 from zero_ext import memory, patching
 from zero_ext.hf import loading
-from zero_ext.hf.trainer import refusals, resume, saving
-from zero_ext.hf.trainer.engines import Engines
-from zero_ext.hf.trainer.objectives import TrainerObjective
-from zero_ext.hf.trainer.pooling import Pool
+from zero_ext.trainer import refusals, resume, saving
+from zero_ext.trainer.engines import Engines
+from zero_ext.trainer.objectives import TrainerObjective
+from zero_ext.trainer.pooling import Pool
 
 
 class Trainer(transformers.Trainer):

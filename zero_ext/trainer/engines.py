@@ -11,8 +11,8 @@ import torch
 from zero_ext import activation, memory, patching
 from zero_ext.config import SECTION, effective_settings
 from zero_ext.hf.budget import expect_batches_of
-from zero_ext.hf.trainer import refusals
 from zero_ext.pipe.plan.schedules import RING
+from zero_ext.trainer import refusals
 
 _FOR_TRAINING = ("optimizer", "scheduler")
 
