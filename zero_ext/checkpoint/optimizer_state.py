@@ -36,9 +36,8 @@ def saved_groups(view: ModelView, saved: SavedModel, live: LiveOptimizer) -> lis
     for master in live.masters:
         for slot in master.slots:
             if found := saved.trained(view.names_of(slot.parameter)):
-                stage, optimizer, name = found
-                number = optimizer.group_of(name)
-                groups[master.group][name] = SavedGroup(stage, number, optimizer.param_groups[number])
+                number, options = found.optimizer.group_of(found.name), found.optimizer.param_groups
+                groups[master.group][found.name] = SavedGroup(found.stage, number, options[number])
     # A group with nothing to train on this rank still reports a learning rate, and takes that of a like group.
     for found_here, group in zip(groups, live.inner.param_groups, strict=True):
         if not found_here:
@@ -84,8 +83,8 @@ class OptimizerStateLoad:
                 raise CheckpointError(f"the optimizer has a parameter that is not in the model. {WITHOUT_STATE}")
             names = self._view.names_of(parameter)
             if found := saved.trained(names):
-                if (size := found.optimizer.locations[found.name].size) != size_of(parameter):
-                    raise CheckpointError(f"{found.name} has {size} elements there and {size_of(parameter)} here.")
+                if found.size != (size := size_of(parameter)):
+                    raise CheckpointError(f"{found.name} has {found.size} elements there and {size} here.")
             elif names and parameter.requires_grad and size_of(parameter):
                 absent.append(names[0])
         for stage in saved.stages if absent else ():
@@ -123,7 +122,7 @@ class OptimizerStateLoad:
     def _parts_of(self, slot: Slot) -> Iterator[_Part]:
         if found := self._saved.trained(self._view.names_of(slot.parameter)):
             offset = slot.offset
-            for fragment in found.optimizer.fragments(found.name, slot.start, slot.size):
+            for fragment in found.fragments(slot.start, slot.size):
                 yield _Part(found.name, fragment, offset, found.optimizer.storage.is_flat)
                 offset += fragment.size
 
@@ -163,7 +162,8 @@ class OptimizerStateLoad:
 
     def _takes_shape_of(self, master: Master, value: torch.Tensor, parts: list[_Part]) -> bool:
         """A factored statistic of a one-column matrix has as many elements as the matrix, but not its shape."""
-        return self._live.storage.is_flat or parts[0].is_flat or value.shape == master.tensor.shape
+        is_cut = self._live.storage.is_flat or parts[0].is_flat or value.numel() != master.tensor.numel()
+        return is_cut or value.shape == master.tensor.shape
 
     def _load_loss_scale(self) -> None:
         """A static scale is a setting, and stays as the config has it."""

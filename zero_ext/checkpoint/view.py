@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,6 +44,10 @@ class ModelView:
     def names_of(self, parameter: Any) -> list[str]:
         """``saved_names`` for a parameter. One that is no part of the model has none."""
         return self.saved_names(self._parameter_names.get(parameter, []))
+
+    def copies(self) -> Iterable[tuple[Any, torch.Tensor]]:
+        """The optimizer's parameters that only repeat part of a weight in ``state``, each with that part."""
+        return ()
 
     def belongs_elsewhere(self, saved_name: str) -> bool:
         """Whether a saved name that this rank lacks is another rank's business."""

@@ -109,6 +109,8 @@ class WeightsLoad:
             else:
                 state[name] = source.read(files, target.dtype) if isinstance(source, SavedTensor) else source
         outcome = self._view.module.load_state_dict(state, strict=False)
+        for parameter, value in self._view.copies():
+            self._write(parameter, SavedTensor.of(value))
         for value in state.values():
             files.release(value)
         if self._strict and outcome is not None:

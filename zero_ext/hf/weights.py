@@ -20,6 +20,7 @@ from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.hf.split import own_saving
 from zero_ext.hf.split.module import SplitModel
+from zero_ext.pipe.module import PipelineModule
 from zero_ext.safetensors_io import size_argument
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import is_sharded
@@ -69,10 +70,10 @@ class WeightStream:
     def __init__(self, engine: Any, call: str, alone_if_whole: bool = False) -> None:
         if problem := unsupported(engine):
             raise ZeroExtError(f"zero_ext.hf cannot stream these weights, because {problem}.")
-        self.model, module = _model_of(engine), _module_of(engine)
+        self.model, module = _model_of(engine), _module_of(vars(engine).get("core", engine))  # a ring has a core
         if pieces.has_adapters(self.model):
             hf.require("saving adapters", "peft")
-        self._split = module if isinstance(module, SplitModel) else None
+        self._split = module if isinstance(module, PipelineModule) else None
         if self._split is None and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
         self.is_whole = self._split is None and not any(map(is_sharded, self.model.parameters()))
@@ -122,15 +123,14 @@ class WeightStream:
         """For each piece, the first rank of this pipeline that holds it."""
         if self._split is None:
             return None
-        held = {id(tensor) for tensor in self._split.state_dict(keep_vars=True).values()}
         side = PipelineRanks(self._split, _PURPOSE).side
-        answers = side.all_gather(bytes(all(id(tensor) in held for tensor in piece.inputs) for piece in parts))
+        answers = side.all_gather(bytes(not any(tensor.is_meta for tensor in piece.inputs) for piece in parts))
         owners = []
         for index, piece in enumerate(parts):
             holders = [rank for rank, answer in zip(side.ranks, answers, strict=True) if answer[index]]
-            if not holders and any(tensor.is_meta for tensor in piece.inputs):
+            if not holders:
                 raise ZeroExtError(f"no stage of the pipeline holds {next(iter(piece.likes))}.")
-            owners.append((holders or side.ranks)[0])
+            owners.append(holders[0])
         return owners
 
 

@@ -3,11 +3,12 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from zero_ext.checkpoint.saved.files import Files
-from zero_ext.checkpoint.saved.optimizer import SavedOptimizer, Storage
+from zero_ext.checkpoint.saved.names import SLICE
+from zero_ext.checkpoint.saved.optimizer import Fragment, SavedOptimizer, Storage
 from zero_ext.checkpoint.saved.stage import SavedStage
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 
@@ -46,11 +47,33 @@ class SavedCheckpoint:
 
 
 class Trained(NamedTuple):
-    """The stage and optimizer that had a parameter, and the name under which they did."""
+    """The stage and optimizer that had a parameter, and the name under which they did.
+
+    If several had a slice each, they are those of the first. ``fragments(start, size)`` finds elements in all of them.
+    """
 
     stage: SavedStage
     optimizer: SavedOptimizer
     name: str
+    size: int
+    fragments: Callable[[int, int], list[Fragment]]
+
+    def cut(self, first: int, stop: int) -> "Trained":
+        size = min(stop, self.size) - first
+        return self._replace(size=size, fragments=lambda start, count: self.fragments(first + start, count))
+
+
+def _joined(slices: list[tuple[int, Trained]]) -> Trained:
+    """``slices`` has each one's start, in order."""
+
+    def fragments(start: int, size: int) -> list[Fragment]:
+        found = []
+        for first, part in slices:
+            if (begin := max(start, first)) < (end := min(start + size, first + part.size)):
+                found += part.fragments(begin - first, end - begin)
+        return found
+
+    return slices[0][1]._replace(size=sum(part.size for _, part in slices), fragments=fragments)
 
 
 class SavedModel:
@@ -89,7 +112,7 @@ class SavedModel:
     def names(self) -> list[str]:
         """Of all weights and buffers, with the trained parameters that only ZeRO's shards hold."""
         groups = (group for stage in self.stages for group in _sharded_names(stage))
-        names = dict.fromkeys([*self.values, *self._frozen, *groups])
+        names = dict.fromkeys(name for name in (*self.values, *self._frozen, *groups) if not SLICE.fullmatch(name))
         return [*names, *(alias for alias, first in self._first_names.items() if first in names and alias not in names)]
 
     def _with_first_names(self, names: Iterable[str]) -> list[str]:
@@ -99,35 +122,50 @@ class SavedModel:
         return next((self._frozen[name] for name in self._with_first_names(names) if name in self._frozen), None)
 
     def trained(self, names: Iterable[str]) -> Trained | None:
+        """A name may be that of any slice, however the checkpoint has cut the weight."""
         for name in self._with_first_names(names):
-            for stage in self.stages:
-                if _may_hold(stage, name) and stage.optimizer and name in stage.optimizer.locations:
-                    return Trained(stage, stage.optimizer, name)
+            if match := SLICE.fullmatch(name):
+                if whole := self.trained([match["whole"]]):
+                    return whole.cut(int(match["start"]), int(match["stop"]))
+            elif found := next(filter(None, (_trained_in(stage, name) for stage in self.stages)), None):
+                return found
+            elif slices := self._slices.get(name):
+                held = [(start, part) for start, own, stage in slices if (part := _trained_in(stage, own))]
+                return _joined(held) if len(held) == len(slices) else None
         return None
+
+    @functools.cached_property
+    def _slices(self) -> dict[str, list[tuple[int, str, SavedStage]]]:
+        """For each weight that a ring has cut, the start, name and stage of each slice, in order."""
+        slices = defaultdict(list)
+        for stage in self.stages if self.home.index else ():
+            for match in filter(None, map(SLICE.fullmatch, dict.fromkeys(stage.own_names()))):
+                slices[match["whole"]].append((int(match["start"]), match[0], stage))
+        return {name: sorted(parts, key=lambda part: part[0]) for name, parts in slices.items()}
 
     def master(self, names: Iterable[str]) -> SavedTensor | None:
         """The parameter's master weights, if the optimizer kept any apart from the parameter."""
-        if (found := self.trained(names)) is None:
-            return None
-        stage, optimizer, name = found
-        if optimizer.storage is Storage.PLAIN:
+        if (found := self.trained(names)) is None or found.optimizer.storage is Storage.PLAIN:
             return None
 
         def pieces(start: int, size: int) -> list[Any]:
-            return [part.part_of(part.master.weights) for part in optimizer.fragments(name, start, size)]
+            return [part.part_of(part.master.weights) for part in found.fragments(start, size)]
 
-        shape = stage.shapes.get(name, getattr(self.values.get(name), "shape", ()))
-        size = optimizer.locations[name].size
-        return SavedTensor(tuple(shape) if math.prod(shape) == size else (size,), pieces)
+        name = match["whole"] if (match := SLICE.fullmatch(found.name)) else found.name
+        shape = found.stage.shapes.get(name, getattr(self.values.get(name), "shape", ()))
+        return SavedTensor(tuple(shape) if math.prod(shape) == found.size else (found.size,), pieces)
 
 
 def _sharded_names(stage: SavedStage) -> Iterable[str]:
     return () if stage.module_state() and not stage.is_zero3 else stage.shapes
 
 
-def _may_hold(stage: SavedStage, name: str) -> bool:
-    """Spares opening a shard of every stage. Experts are listed under their numbers on one rank."""
-    return not stage.shapes or name in stage.shapes or "num_experts" in stage.header
+def _trained_in(stage: SavedStage, name: str) -> Trained | None:
+    # The shapes spare opening a shard of every stage. Experts are listed under their numbers on one rank.
+    may_hold = not stage.shapes or name in stage.shapes or "num_experts" in stage.header
+    if not (may_hold and (optimizer := stage.optimizer) and name in optimizer.locations):
+        return None
+    return Trained(stage, optimizer, name, optimizer.locations[name].size, functools.partial(optimizer.fragments, name))
 
 
 def _place_tied_layers(stages: list[SavedStage], tied_layers: Mapping[str, Sequence[int]]) -> None:

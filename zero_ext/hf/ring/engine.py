@@ -11,7 +11,8 @@ import torch.distributed as dist
 from deepspeed.runtime.torch_autocast import autocast_if_enabled
 
 from zero_ext import comm
-from zero_ext.errors import ZeroExtError
+from zero_ext.checkpoint.scheduler import loaded_groups
+from zero_ext.errors import CheckpointError, ZeroExtError
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.ring import generation
 from zero_ext.hf.ring.calls import Ring
@@ -137,9 +138,12 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         self.module.zero_grad()
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        if self.load_universal_checkpoint():
+            raise CheckpointError("A ring loads any layout's own checkpoint. Remove checkpoint.load_universal.")
         if self._head:
             self._head.make_whole()
         result = self.core.load_checkpoint(*args, **kwargs)
+        loaded_groups[self] = loaded_groups.get(self.core, [])
         self.core.publish_outer_weights()
         return result
 

@@ -11,8 +11,8 @@ from zero_ext.hf.ring.core import RingCore
 from zero_ext.hf.ring.outer import OuterWeights, Slice
 from zero_ext.hf.ring.serving import OwnLayer
 from zero_ext.hf.ring.stacks import Stack
+from zero_ext.hf.ring.view import RingView
 from zero_ext.hf.split import own_saving
-from zero_ext.hf.split.view import SplitModelView
 from zero_ext.pipe.module import PipelineModule
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
@@ -64,8 +64,8 @@ class RingModule(PipelineModule):
     def call(self, stage_pass: Callable[[Any], Any], inputs: Any) -> Any:
         return stage_pass(inputs)
 
-    def checkpoint_view(self, engine: Any) -> SplitModelView:
-        return SplitModelView(engine)
+    def checkpoint_view(self, engine: Any) -> RingView:
+        return RingView(engine)
 
     def train(self, mode: bool = True) -> "RingModule":
         self.training = mode

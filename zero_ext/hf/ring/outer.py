@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zero_ext import comm
+from zero_ext.checkpoint.saved.names import slice_name
 
 _SMALLEST_SLICE = 256  # elements. A smaller weight goes whole to one rank, which saves collectives.
 
@@ -26,7 +27,7 @@ class Slice(NamedTuple):
 
     @property
     def own_name(self) -> str:
-        return f"{self.name}[{self.start}:{self.stop}]"
+        return slice_name(self.name, self.start, self.stop)
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
         return whole if self.stop - self.start == whole.numel() else whole.view(-1)[self.start : self.stop]

@@ -59,11 +59,18 @@ class PipelineView(ModelView):
         self.tensor_rank, self.slices = engine.grid.get_slice_parallel_rank(), engine.grid.slice_parallel_size
         self.layer_names: dict[str, list[str]] = {}
 
+    def stored_state(self) -> dict[str, Any]:
+        """The entries of ``state`` that this rank contributes to a save."""
+        return self.state()
+
     def store(self, folder: str, exclude_frozen: bool) -> dict[str, Any] | None:
         """Returns the weights that go into the header, and writes any others to ``folder``."""
-        state = without_frozen(self.engine.module.state_dict(keep_vars=True), exclude_frozen)
+        state = without_frozen(self._header_state(), exclude_frozen)
         state.update({name: value.detach() for name, value in state.items() if torch.is_tensor(value)})
         return state
+
+    def _header_state(self) -> dict[str, Any]:
+        return self.engine.module.state_dict(keep_vars=True)
 
     def load_as_stock(self, header: dict[str, Any], strict: bool, *args: Any, **kwargs: Any) -> None:
         """Load what ``store`` gave through DeepSpeed's code, which calls the user's own."""

@@ -51,7 +51,7 @@ def _ask(group: comm.Group, rank: int) -> bytes:
 
 def _entries_to_send(view: PipelineView, exclude_frozen: bool) -> Iterator[tuple[list[str], Any]]:
     """The first replica sends its stages. Of the others, those that are the first to hold an expert send that."""
-    state, replica = without_frozen(view.state(), exclude_frozen), view.engine.grid.data_parallel_id
+    state, replica = without_frozen(view.stored_state(), exclude_frozen), view.engine.grid.data_parallel_id
     for names in names_by_tensor(state):
         value = state[names[0]]
         expert = EXPERT.fullmatch(names[0])
