@@ -218,8 +218,13 @@ def check_the_manuals_snippets(tmp_path):
     gc.collect()
     assert_loads_as("out/merged", adapted.merge_and_unload())
     exec(load_and_save + stream, names)
-    torch.testing.assert_close(sent, in_files(tmp_path / "base"))
+    torch.testing.assert_close(sent, in_files(tmp_path / "base"), check_device=False)
     assert_loads_as("out/model", build(tie_word_embeddings=True))
+
+
+@on_ranks(2, stand_in=True)
+def test_the_manual_on_the_stand_in_accelerator(tmp_path):
+    check_the_manuals_snippets(tmp_path)
 
 
 @on_ranks(2, timeout=240)

@@ -111,6 +111,11 @@ def _dropout(values, p, train):
     return values * mask / (1 - p), mask
 
 
+def _histogram(values, *args, **kwargs):
+    """Unlike the CPU's, CUDA's takes integers."""
+    return torch.histc(ops.host(values).double(), *args, **kwargs).to(values)
+
+
 def _may_assign_data(one, other):
     """As between the CPU and CUDA."""
     with torch._C.DisableTorchFunction():
@@ -134,6 +139,7 @@ def _give_to_torch():
     torch.Tensor.record_stream = _nothing
     torch._C._accelerator_isAllocatorInitialized = lambda: False
     torch.library.impl("aten::native_dropout", "PrivateUse1")(_dropout)
+    torch.library.impl("aten::histc", "PrivateUse1")(_histogram)
     torch.library.impl("aten::_has_compatible_shallow_copy_type", "PrivateUse1")(_may_assign_data)
 
 
@@ -185,6 +191,7 @@ def _give_to_deepspeed():
 
 def _give_to_trainers():
     """Accelerate then takes the path that it takes on GPUs, where ``TrainingArguments`` selects the device."""
+    import peft
     import transformers.training_args
     from accelerate.state import DistributedType, PartialState
     from transformers.integrations import hub_kernels
@@ -196,6 +203,7 @@ def _give_to_trainers():
     PartialState._prepare_backend = lambda *_, **__: ("gloo", DistributedType.MULTI_GPU)
     PartialState.set_device = set_device
     transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    peft.peft_model.infer_device = lambda: "cpu"  # safetensors knows only real devices
     if stock := getattr(hub_kernels, "_kernels_kernelize", None):  # the hub has no kernels for this device
         hub_kernels._kernels_kernelize = lambda model, device=None, **kwargs: stock(model, device="cpu", **kwargs)
 
@@ -203,5 +211,5 @@ def _give_to_trainers():
 _give_to_torch()
 _give_to_gloo()
 _give_to_deepspeed()
-if importlib.util.find_spec("transformers"):
+if importlib.util.find_spec("peft"):
     _give_to_trainers()
