@@ -74,6 +74,7 @@ NAMES: dict[str, dict[str, str]] = {
         "_next_batch _reduce_outputs",
         _PIPELINE_MODULE: "_build _count_layer_params _grid _index_tied_modules _is_checkpointable _layer_specs "
         "_local_start _local_stop _partition_layers _precompute_checkpointable_values _synchronize_tied_weights _topo",
+        _OFFLOAD: "DeepSpeedZeRoOffload._register_deepspeed_module",
         _ZERO_2: "_model_parallel_all_reduce",
         _ZERO_3: "_get_norm_groups _partition_all_parameters",
         "deepspeed.runtime.base_optimizer:ZeROOptimizer": "clear_backward_seen_flag",

@@ -102,3 +102,11 @@ class StockPipelineEngine(Engine, Protocol):
     _INSTRUCTION_MAP: dict[type, Callable[..., None]]
     _exec_optimizer_step: Callable[[], None]
     _exec_reduce_grads: Callable[[], None]
+
+
+class OwnPipelineEngine(StockPipelineEngine, Protocol):
+    """What zero_ext's ``PipelineEngine`` adds, for the parts that it is made of."""
+
+    stages: list[Any]
+    measures_gradient_norm: bool
+    _sharded: Any

@@ -9,6 +9,7 @@ from typing import Any
 
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.patching import patches_of
 
@@ -16,7 +17,7 @@ from zero_ext.patching import patches_of
 class FrozenParameters:
     """Make it straight after the engine's optimizer. It finds nothing to watch without ZeRO."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: Engine) -> None:
         named = engine.module.named_parameters() if isinstance(engine.optimizer, ZeROOptimizer) else ()
         self.frozen = [(name, parameter) for name, parameter in named if not parameter.requires_grad]
 
@@ -32,7 +33,7 @@ class FrozenParameters:
         )
 
 
-def refuse_unfreezing(engine: Any) -> None:
+def refuse_unfreezing(engine: Engine) -> None:
     """Make a backward pass or an optimizer step of ``engine`` raise while there is a problem."""
     watched = FrozenParameters(engine)
 

@@ -33,6 +33,8 @@ def writes(model):
     held = model.model.embed_tokens.weight.data
     held.add_(model.model.embed_tokens.weight.detach().sum())
     nn.init.normal_(down(model).weight)
+    nn.init.trunc_normal_(model.model.layers[0].mlp.up_proj.weight)  # these two pass over a meta tensor
+    nn.init.orthogonal_(model.model.layers[1].mlp.up_proj.weight)
     with torch.no_grad():
         model.lm_head.weight[[1, 2]] = model.lm_head.weight.new_tensor(0.5)
         torch.add(down(model, 0).weight, 1, out=down(model, 0).weight)
@@ -207,3 +209,9 @@ def test_a_pipeline_trains_what_the_script_made(tmp_path):
             assert_trains_alike(lambda script=script: edited(stock(base), script), zero(stage), model=model)
             assert all(param.note == "kept" for param in model.parameters())
             assert set(calls) == {param for param in model.parameters() if not param.is_meta}
+
+
+def test_is_meta_tells_a_script_which_weights_are_still_in_their_files(tmp_path):
+    model = hf.from_pretrained(stored(tmp_path, build()))
+    down(model).weight.data.mul_(2)
+    assert [weight for weight in model.parameters() if not weight.is_meta] == [down(model).weight]

@@ -179,7 +179,7 @@ def _collectives_begun_by(thread: int) -> int | None:
     total = 0
     for group in list(dist.distributed_c10d._world.pg_map):
         with contextlib.suppress(RuntimeError):  # not every backend counts
-            total += group._get_sequence_number_for_group()
+            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return total
 
 

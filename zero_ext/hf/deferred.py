@@ -7,6 +7,7 @@ casting, moving and deep copies need no values, so they give another deferred te
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from zero_ext.hf.swapping import become
 aten = torch.ops.aten
 # DoRA looks at each weight once. A model that is being run should not go to its files for every token.
 _USES_WITHOUT_KEEPING = 2
+# These pass over a meta tensor in silence, as ``torch.nn.init.trunc_normal_`` does, which would lose a write.
+_SKIP_META_TENSORS = ("torch", "transformers", "peft", "accelerate", "deepspeed", "zero_ext")
 
 
 @dataclasses.dataclass(eq=False)
@@ -79,6 +82,12 @@ class Deferred(torch.Tensor):
     @property
     def held(self) -> _Values:
         return super().untyped_storage().values  # type: ignore[attr-defined]
+
+    @property
+    def is_meta(self) -> bool:  # type: ignore[override]
+        """Tells a script that the values are still in the file. The libraries must take the weight for a loaded one."""
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return self.held.kept is None and asker.partition(".")[0] not in _SKIP_META_TENSORS
 
     def loaded(self) -> torch.Tensor:
         """An ordinary parameter or tensor in the same memory."""

@@ -9,6 +9,7 @@ import deepspeed
 from deepspeed.runtime import engine as base_engine
 from deepspeed.runtime.pipe import schedule
 
+from zero_ext.engine_view import OwnPipelineEngine
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe import stock
 
@@ -42,14 +43,14 @@ class Watch:
     def __init__(self) -> None:
         self._named: list[str] = []
 
-    def check(self, engine: Any) -> None:
+    def check(self, engine: OwnPipelineEngine) -> None:
         names = [f"{owner}{name}" for owner, name, function in _bypassed(engine) if _is_foreign(function)]
         if names and names != self._named:
             warn(f"zero_ext's executor does not run what was put in place of {', '.join(names)}. {_REMEDY}")
         self._named = names
 
 
-def _bypassed(engine: Any) -> Iterator[tuple[str, str, Any]]:
+def _bypassed(engine: OwnPipelineEngine) -> Iterator[tuple[str, str, Any]]:
     own, kind = vars(engine), type(engine)
     for name in _BYPASSED if engine._sharded is None else (*_BYPASSED, "_exec_reduce_grads"):
         yield "PipelineEngine.", name, own.get(name) or getattr(kind, name, None)
@@ -69,7 +70,7 @@ def _is_foreign(function: Any) -> bool:
     return function is not None and not (code and code.co_filename.startswith(_FOLDERS))
 
 
-def optimizer_step(engine: Any) -> None:
+def optimizer_step(engine: OwnPipelineEngine) -> None:
     instruction = engine._INSTRUCTION_MAP[schedule.OptimizerStep]
     if _is_foreign(instruction):
         instruction(engine)

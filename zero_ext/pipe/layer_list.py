@@ -5,6 +5,7 @@ from typing import Any
 
 from deepspeed.runtime.pipe.module import PipelineModule
 
+from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.patching import overridden
 from zero_ext.pipe.budget.planner.layouts import Layouts
@@ -45,5 +46,5 @@ class LayerList:
         with overridden(self._module, forward=stage_pass):
             return self._module(inputs)
 
-    def checkpoint_view(self, engine: Any) -> LayersView:
+    def checkpoint_view(self, engine: StockPipelineEngine) -> LayersView:
         return LayersView(engine)

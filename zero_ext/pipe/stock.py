@@ -12,6 +12,7 @@ from deepspeed.runtime.pipe.engine import PipelineEngine
 
 from zero_ext import compat
 from zero_ext.comm import accelerator_device
+from zero_ext.engine_view import StockPipelineEngine
 
 HAS_DUALPIPEV = compat.has("deepspeed.runtime.pipe.dualpipev:DualPipeVEngine")
 DualPipeVEngine: Any = deepspeed.runtime.pipe.dualpipev.DualPipeVEngine if HAS_DUALPIPEV else PipelineEngine
@@ -37,12 +38,12 @@ def meet_as_stock_would(module: Any) -> list[int]:
     return dist.get_process_group_ranks(group)
 
 
-def construct(engine: Any, *args: Any, **kwargs: Any) -> None:
+def construct(engine: StockPipelineEngine, *args: Any, **kwargs: Any) -> None:
     """By name, since DualPipeVEngine's constructor refuses setups that only its own executor cannot run."""
     PipelineEngine.__init__(engine, *args, **kwargs)
 
 
-def remove_idle_forward_hooks(engine: Any) -> None:
+def remove_idle_forward_hooks(engine: StockPipelineEngine) -> None:
     """DeepSpeed hooks the model for a few features. Where none is on, the hooks only cost each pass a layer's time."""
     has_work = (
         engine.wall_clock_breakdown()
@@ -58,12 +59,12 @@ def remove_idle_forward_hooks(engine: Any) -> None:
         _remove_forward_hooks(engine)
 
 
-def _is_deepspeeds(engine: Any, method: str) -> bool:
+def _is_deepspeeds(engine: StockPipelineEngine, method: str) -> bool:
     code = getattr(getattr(engine, method), "__code__", None)
     return code is not None and code.co_filename == inspect.getfile(DeepSpeedEngine)
 
 
-def _remove_forward_hooks(engine: Any) -> None:
+def _remove_forward_hooks(engine: StockPipelineEngine) -> None:
     for name in ("module_forward_pre_hook", "module_forward_post_hook"):
         if hook := vars(engine).get(name):
             hook.remove()
@@ -76,18 +77,18 @@ def engine_dtype(parsed: Any) -> torch.dtype | None:
     )
 
 
-def computes_in_fp16(engine: Any) -> bool:
+def computes_in_fp16(engine: StockPipelineEngine) -> bool:
     return engine.fp16_enabled() or (engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16)
 
 
-def stop_timers(engine: Any) -> None:
+def stop_timers(engine: StockPipelineEngine) -> None:
     """After a failure. A timer that still runs would refuse to start again."""
     for timer in engine.timers.get_timers().values():
         if timer.started_:
             timer.stop()
 
 
-def break_cycles(engine: Any) -> None:
+def break_cycles(engine: StockPipelineEngine) -> None:
     for name, value in list(vars(engine).items()):
         if isinstance(value, types.FunctionType) and any(_holds(cell, engine) for cell in value.__closure__ or ()):
             delattr(engine, name)
@@ -102,5 +103,5 @@ def break_cycles(engine: Any) -> None:
     engine.data_iterator = engine.batch_fn = None
 
 
-def _holds(cell: Any, engine: Any) -> bool:
+def _holds(cell: Any, engine: StockPipelineEngine) -> bool:
     return cell.cell_contents is engine

@@ -154,7 +154,7 @@ class _Substitution:
         for group in optimizer.param_groups:
             group["params"] = self._of_all(group["params"])
         for weight in self._weights.intersection(optimizer.state):
-            state = optimizer.state.pop(weight)
+            state: Any = optimizer.state.pop(weight)
             if weight in self._own:
                 part, parameter = self._own[weight]
                 whole = [key for key, value in state.items() if getattr(value, "shape", None) == weight.shape]

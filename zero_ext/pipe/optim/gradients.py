@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.base_optimizer import ZeROOptimizer
 
+from zero_ext.engine_view import StockPipelineEngine
+
 
 @contextmanager
-def backward_pass(engine: Any) -> Iterator[None]:
+def backward_pass(engine: StockPipelineEngine) -> Iterator[None]:
     """DeepSpeed's bookkeeping around any number of autograd calls."""
     if isinstance(engine.optimizer, ZeROOptimizer):
         engine.optimizer.clear_backward_seen_flag()
@@ -25,7 +27,7 @@ def backward_pass(engine: Any) -> Iterator[None]:
         engine.zero_grad()
 
 
-def tied_across_ranks(engine: Any) -> list[tuple[Any, Any]]:
+def tied_across_ranks(engine: StockPipelineEngine) -> list[tuple[Any, Any]]:
     pairs = engine.module.get_tied_weights_and_groups()
     return [(weight, group) for weight, group in pairs if group.size() > 1 and weight.requires_grad]
 
@@ -33,7 +35,7 @@ def tied_across_ranks(engine: Any) -> list[tuple[Any, Any]]:
 class WholeGradients:
     """One step under ZeRO-0 or ZeRO-1: gradients add up on each rank, and are reduced once at the end."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: StockPipelineEngine) -> None:
         self._engine, self.is_sharded = engine, engine.zero_optimization_partition_gradients()
         self._keeps_books = (
             isinstance(engine.optimizer, ZeROOptimizer) or engine.wall_clock_breakdown() or engine.memory_breakdown()
@@ -114,14 +116,14 @@ class WholeGradients:
                 optimizer._release_ipg_buffers()
 
 
-def gradient_of(engine: Any, parameter: Any) -> Any:
+def gradient_of(engine: StockPipelineEngine, parameter: Any) -> Any:
     if engine.using_bf16_optimizer:
         return getattr(parameter, "_hp_grad", None)
     accumulated = getattr(parameter, "grad_accum", None)
     return parameter.grad if accumulated is None else accumulated
 
 
-def _without_gradient(engine: Any) -> set[Any]:
+def _without_gradient(engine: StockPipelineEngine) -> set[Any]:
     if not engine.using_bf16_optimizer:
         return {p for p in engine.module.parameters() if p.requires_grad and gradient_of(engine, p) is None}
     # Its buffers always exist, but it leaves out of the norm those that it has not yet added to.

@@ -16,6 +16,7 @@ from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.runtime.zero import stage3
 
+from zero_ext.engine_view import OwnPipelineEngine
 from zero_ext.patching import overridden
 
 
@@ -32,14 +33,14 @@ def _counts_here(grid: Any, parameter: Any) -> bool:
     return is_model_parallel_parameter(parameter) or grid.get_slice_parallel_rank() == 0
 
 
-def _joined(engine: Any, squares: torch.Tensor) -> torch.Tensor:
+def _joined(engine: OwnPipelineEngine, squares: torch.Tensor) -> torch.Tensor:
     squares = squares.to(engine.device, torch.float32)
     if engine.grid.get_model_parallel_world_size() > 1:
         dist.all_reduce(squares, group=engine.grid.get_model_parallel_group())
     return squares.sqrt()
 
 
-def _model_norm(engine: Any) -> torch.Tensor:
+def _model_norm(engine: OwnPipelineEngine) -> torch.Tensor:
     """The norm of the gradients that the parameters themselves hold."""
     gradients: dict[str | None, list[torch.Tensor]] = defaultdict(list)
     for parameter in engine.module.parameters():
@@ -57,7 +58,7 @@ def _model_norm(engine: Any) -> torch.Tensor:
     return _joined(engine, total)
 
 
-def clip_unwrapped(engine: Any) -> torch.Tensor:
+def clip_unwrapped(engine: OwnPipelineEngine) -> torch.Tensor:
     """For an optimizer that DeepSpeed does not wrap. Stock counts the first stage alone here."""
     engine._global_grad_norm = norm = _model_norm(engine)
     factor = (engine.gradient_clipping() / (norm + 1e-6)).clamp_(max=1.0)
@@ -66,7 +67,7 @@ def clip_unwrapped(engine: Any) -> torch.Tensor:
     return norm
 
 
-def _across_stages(engine: Any, stage_norms: Callable[[], Any], as_list: bool) -> Any:
+def _across_stages(engine: OwnPipelineEngine, stage_norms: Callable[[], Any], as_list: bool) -> Any:
     """ZeRO's norm of this stage, turned into the model's. It writes -1 for a norm that is not finite."""
     with overridden(engine.optimizer, _model_parallel_all_reduce=lambda tensor, op: None):
         norms = stage_norms()
@@ -76,7 +77,7 @@ def _across_stages(engine: Any, stage_norms: Callable[[], Any], as_list: bool) -
     return [norm] if as_list else norm
 
 
-def _share_overflow(engine: Any) -> None:
+def _share_overflow(engine: OwnPipelineEngine) -> None:
     """Under fp16 autocast each rank's scaler looks at its own gradients only, and only one has ever scaled."""
     engine.torch_autocast_z0_gradscaler.scale(torch.zeros((), device=engine.device))
     poison = _model_norm(engine) * 0  # NaN if any stage overflowed
@@ -87,7 +88,7 @@ def _share_overflow(engine: Any) -> None:
 
 
 @contextmanager
-def whole_model_norm(engine: Any, factor: float) -> Iterator[None]:
+def whole_model_norm(engine: OwnPipelineEngine, factor: float) -> Iterator[None]:
     """To be held around the optimizer step. ZeRO multiplies its gradients by ``factor`` first."""
     optimizer = engine.optimizer
     with ExitStack() as stack:
@@ -118,7 +119,7 @@ def _step(optimizer: Any, stock: Callable[..., Any], factor: float, *arguments: 
 
 
 @contextmanager
-def _fp16_norm(engine: Any) -> Iterator[None]:
+def _fp16_norm(engine: OwnPipelineEngine) -> Iterator[None]:
     optimizer, norm = engine.optimizer, _model_norm(engine).item()
     stock, scale = optimizer.unscale_and_clip_grads, optimizer.loss_scale_config.cur_scale
 

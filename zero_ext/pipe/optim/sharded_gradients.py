@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 
 from zero_ext import comm
+from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.optim.gradients import WholeGradients, backward_pass, tied_across_ranks
 from zero_ext.pipe.optim.sharded_state import USE_STEP, ShardedState
@@ -28,7 +29,7 @@ from zero_ext.pipe.runtime.stage import Stage, Unit
 class StepReduction(WholeGradients):
     """The plan's actions gather each stage once and reduce it once. No pass holds a collective."""
 
-    def __init__(self, engine: Any, state: ShardedState, training: bool) -> None:
+    def __init__(self, engine: StockPipelineEngine, state: ShardedState, training: bool) -> None:
         super().__init__(engine)
         self._state, self._weights, self._training = state, state.weights, training
         self._replicas = engine.grid.dp_group
@@ -137,7 +138,7 @@ class StepReduction(WholeGradients):
 class MicroBatchReduction(StepReduction):
     """Every pass gathers unit by unit, and every backward pass reduces so. Only shards outlive a pass."""
 
-    def __init__(self, engine: Any, state: ShardedState, training: bool) -> None:
+    def __init__(self, engine: StockPipelineEngine, state: ShardedState, training: bool) -> None:
         super().__init__(engine, state, training)
         self._sweep: Sweep | None = None
         self._last_entered: dict[tuple[int, int], int] = {}

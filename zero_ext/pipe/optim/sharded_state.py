@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.optim.gradients import tied_across_ranks
 from zero_ext.pipe.optim.sharded_weights import ShardedWeights
@@ -41,7 +42,7 @@ class GradientStash:
 
 
 class ShardedState:
-    def __init__(self, engine: Any, stages: Sequence[Stage]) -> None:
+    def __init__(self, engine: StockPipelineEngine, stages: Sequence[Stage]) -> None:
         optimizer, self._module, self._stages = engine.optimizer, engine.module, stages
         self._tied = [weight for weight, _ in tied_across_ranks(engine)]
         self.weights: ShardedWeights | None = None

@@ -59,7 +59,7 @@ def run_weight_pass(weight_pass: WeightPass, side_edges: list[GradientEdge]) -> 
             weight_pass.popleft()()
 
     token = torch.empty(0, device="cpu", requires_grad=True)
-    wanted: list[Any] = [token, *side_edges]
+    wanted: Any = [token, *side_edges]
     with token.register_hook(run):
         torch.autograd.grad(token, wanted, token.detach(), allow_unused=True)
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from deepspeed.moe.layer import MoE
 
 from zero_ext import comm
+from zero_ext.engine_view import OwnPipelineEngine
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime import results, wire
 from zero_ext.pipe.runtime.clock import Clock
@@ -37,7 +38,7 @@ class Wiring:
         return results.share(value, source, self.pipeline, self.process_group, self.device)
 
 
-def connect(engine: Any, placement: Placement, overlap: bool) -> Wiring:
+def connect(engine: OwnPipelineEngine, placement: Placement, overlap: bool) -> Wiring:
     """Collective over all ranks."""
     grid, device = engine.grid, engine.device
     pipeline, process_group = comm.group(grid.pp_group, "a pipeline transfer"), grid.get_pipe_parallel_group()
