@@ -18,7 +18,7 @@ def snippets(page, language):
 
 
 # The gather and memory pages need a setting of their own, and are run by those parts' tests.
-@pytest.mark.parametrize("page", ["configuration", "pipeline", "schedules", "architecture", "transformers"])
+@pytest.mark.parametrize("page", ["configuration", "pipeline", "schedules", "architecture", "transformers", "ring"])
 @pytest.mark.any_device
 @on_ranks(2)
 def test_python_snippets_run_in_order(page):

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from zero_ext.pipe.reporting import pipeline_stats
     from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

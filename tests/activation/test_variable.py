@@ -34,7 +34,7 @@ def test_it_switches_an_unchanged_script_on():
     activation.arm()
     os.environ["ZERO_EXT"] = '{"cache": {"every": 7}}'
     assert started(config={**BASE, "zero_ext": False}) == [] and not is_active()
-    assert started(deepspeed.initialize, config=BASE) == ["zero_ext 0.1.0 active: gather, cache (every 7 steps)"]
+    assert started(deepspeed.initialize, config=BASE) == ["zero_ext 0.2.0 active: gather, cache (every 7 steps)"]
 
 
 @pytest.mark.quick

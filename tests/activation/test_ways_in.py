@@ -42,7 +42,7 @@ def test_an_unchanged_script_under_the_real_launcher(tmp_path):
         result = output.partition("RESULT ")[2].splitlines()[0].split(" ", 3)
         return result, [line for line in output.splitlines() if line.startswith("zero_ext ")]
 
-    banner = ["zero_ext 0.1.0 active: gather, pipeline (1f1b), cache (every 5 steps)"]
+    banner = ["zero_ext 0.2.0 active: gather, pipeline (1f1b), cache (every 5 steps)"]
     (*stock, losses), silence = run(ZERO_EXT_DISABLE="1")
     assert (stock, silence) == (["deepspeed", "deepspeed", "True"], [])
     assert run() == (["zero_ext", "zero_ext", "True", losses], banner)
@@ -96,7 +96,7 @@ def test_every_form_of_config():
     for form in forms:
         zero_ext.uninstall()
         activation.arm()
-        assert started(**form) == ["zero_ext 0.1.0 active: gather, cache (pressure)"] * (dist.get_rank() == 0)
+        assert started(**form) == ["zero_ext 0.2.0 active: gather, cache (pressure)"] * (dist.get_rank() == 0)
         assert is_active()
 
 

@@ -1,4 +1,4 @@
-"""The Trainer under torchrun and accelerate launch, and the example."""
+"""The Trainer under torchrun and accelerate launch, and the examples."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+import zero_ext
 from tests.gather.support import run_example
 from tests.harness import ROOT, free_port, on_ranks
 from tests.hf.pretrained import build, in_files, stored, tokenizer
@@ -59,16 +60,19 @@ def test_torchrun_on_two_nodes_with_no_shared_disk_and_accelerate_with_the_varia
     assert second == [pytest.approx(result, rel=1e-4) for result in first]
 
 
-@pytest.mark.any_device
-@on_ranks(2)
-def test_the_chat_example_resumes_and_exports(tmp_path):
+def chat_model(folder):
     words = tokenizer()
     words.chat_template = (
         "{% for m in messages %}{{ 'w5' if m.role == 'user' else 'w6' }} {{ m.content }} w2 {% endfor %}"
         "{{ 'w6 ' if add_generation_prompt }}"
     )
-    base = stored(tmp_path / "base", words)
-    stored(base, build())
+    return stored(stored(folder, words), build())
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_the_chat_example_resumes_and_exports(tmp_path):
+    base = chat_model(tmp_path / "base")
     run_example("finetune_chat.py", "--model", base, "--output", tmp_path, "--steps", 4)
     state = json.loads((tmp_path / "checkpoints" / "checkpoint-4" / "trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] > state["log_history"][1]["loss"]
@@ -77,3 +81,21 @@ def test_the_chat_example_resumes_and_exports(tmp_path):
         n for n in before if "proj" in n
     }
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.any_device
+@pytest.mark.parametrize("example", ["dpo", "grpo"])
+@on_ranks(2, timeout=240)
+def test_the_examples_with_no_import_of_ours_train_and_save(tmp_path, example):
+    base = chat_model(tmp_path / "base")
+    zero_ext.install()  # which the config does by itself in a new process
+    run_example(f"{example}.py", "--model", base, "--output", tmp_path, "--steps", 3)
+    torch.distributed.barrier()
+    logs, saved = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"], in_files(tmp_path)
+    assert any(log.get("grad_norm") for log in logs)
+    if example == "dpo":
+        before = in_files(base)
+        assert logs[2]["loss"] < logs[0]["loss"]
+        assert saved.keys() == before.keys() and not any(torch.equal(saved[name], before[name]) for name in before)
+    else:
+        assert len(changed := [saved[name].any() for name in saved if "lora_B" in name]) == 4 * 7 and all(changed)
