@@ -101,6 +101,14 @@ def test_the_budget_that_a_refusal_names_suffices_for_the_layout_that_it_chooses
     assert not plan_within(as_placed).fits and 0.9 < plan_within(enough).load <= 1
 
 
+def test_a_guess_that_cannot_fit_gives_way_to_shorter_rows():
+    short = model(weights=10 * MB)
+    long = short._replace(layers=tuple(part._replace(block=LAYER._replace(input=900 * MB)) for part in short.layers))
+    long = long._replace(head=Part(Block(peak=9000 * MB), Weights()))
+    layouts = Layouts(long, long, PipelineSettings(schedule="1f1b"), job([1100 * MB] * 2))
+    assert layouts.best().partition[0] > 6 and layouts._replace(shorter=(short,)).best().partition == (6, 6)
+
+
 def test_one_reduction_a_step_wins_on_a_slow_link_if_it_fits():
     def best(megabytes):
         setting = job([megabytes * MB] * 2, zero_stage=3, replicas=8)._replace(link=Link(100 * MB))

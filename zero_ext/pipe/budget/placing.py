@@ -23,6 +23,7 @@ from zero_ext.pipe.budget.planner.state import OptimizerCost
 _USUAL_LENGTH, _LONG_LENGTH = 1024, 4096
 # A layout must leave room, by recomputing, for micro-batches this much larger than expected.
 _HEADROOM = 1.5
+_SHORTER = 1, 1 / 2, 1 / 8, 1 / 32, 1 / 512  # of a guessed length that does not fit
 
 
 def choose_layout(
@@ -46,14 +47,16 @@ def choose_layout(
     autocasts = setting.is_enabled(config, "torch_autocast")
     precision = Precision(training.weight_bytes, 2 if autocasts else training.weight_bytes)
     length = min(model.longest_row or _LONG_LENGTH, _LONG_LENGTH if has_budget else _USUAL_LENGTH)
-    batch = batch or Batch(rows * length, length)
-    tokens, length, percent = comm.world("the choice of a partition").max(*batch[:2], round(100 * batch.targets))
+    is_guess, batch = batch is None, batch or Batch(rows * length, length)
+    figures = is_guess, *batch[:2], round(100 * batch.targets)
+    any_guess, tokens, length, percent = comm.world("the choice of a partition").max(*figures)
 
     def cost_at(scale: float) -> ModelCost:
         scaled = Batch(math.ceil(tokens * scale), math.ceil(length * scale), percent / 100)
         return estimate(model, scaled, precision, rates)
 
-    layouts = Layouts(cost_at(1), cost_at(_HEADROOM), settings, job)
+    shorter = tuple(cost_at(scale) for scale in _SHORTER if any_guess and has_budget)
+    layouts = Layouts(cost_at(1), cost_at(_HEADROOM), settings, job, shorter)
     layout = layouts.best()
     # A refusal is left to the first step, which knows the smallest budget exactly, unless it would never get there.
     if not layout.plan.fits and max(rank.resident for rank in layout.plan.ranks) > get_accelerator().total_memory():

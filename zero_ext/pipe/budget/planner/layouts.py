@@ -33,6 +33,7 @@ class Layouts(NamedTuple):
     large: ModelCost  # for a micro-batch that must fit too
     settings: PipelineSettings
     job: Job
+    shorter: tuple[ModelCost, ...] = ()  # for ever smaller micro-batches, if the usual one is only a guess
 
     def best(self, budgets: Budgets = ()) -> Layout:
         """The fastest for the usual micro-batch among those that can also take the large one, or the leanest."""
@@ -47,6 +48,10 @@ class Layouts(NamedTuple):
             handicap = _MORE_HANDOVERS if placement.stages_per_rank > 1 else 1
             found[plan._replace(seconds=plan.seconds * handicap)] = partition
         plan = search.best(found)
+        for cost in () if plan.fits else self.shorter:  # the guess was too long for this budget
+            lean, partition = Layouts(cost, cost, self.settings, _starved(job)).best()
+            if (fitted := plan_of(cost, partition, lean.mode, lean.placement, job)).fits or cost is self.shorter[-1]:
+                return Layout(fitted, partition)
         return Layout(plan_of(self.usual, found[plan], plan.mode, plan.placement, job), found[plan])
 
     def _partitions(self, mode: Mode, placement: Placement, job: Job) -> Iterator[Partition]:
