@@ -42,7 +42,7 @@ class Place(NamedTuple):
 
 def read(holder: Any, key: Any) -> Any:
     if isinstance(holder, Mapping):
-        return holder.get(key, MISSING)
+        return holder[key] if key in holder else MISSING  # noqa: SIM401, as subclasses give get other meanings
     return holder[key] if key < len(holder) else MISSING
 
 
