@@ -63,6 +63,8 @@ def definitions(tree):
             yield node.id
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and is_self(node.value):
             yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "vars(self).update":
+            yield from (keyword.arg for keyword in node.keywords)
 
 
 def is_self(node):
@@ -98,7 +100,8 @@ def uses(node, from_bases, module):
 
 
 def foreign_names(tree, module, ours, libraries):
-    own = set(definitions(tree))
+    bases = {base for kind in vars(module).values() if isinstance(kind, type) for base in kind.__mro__}
+    own = set(definitions(tree)).union(*(vars(base) for base in bases if is_ours(base)))
     of_torch = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch), *dir(torch._C)}
     for name, line, certain in uses(tree, set(), module):
         if not PRIVATE.fullmatch(name) or name in STANDARD_LIBRARY:
