@@ -30,6 +30,8 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"_buffers", *_HOOKS} | {"_compiled_call_impl"}
 # A hook can reach a whole data set. New entries are at the end, so only so many of the last are looked at.
 _DEPTH, _LAST_ITEMS, _LAST_KEYS = 12, 64, 4096
+# Also when they run from a clone. Reading Transformers' registries would import every model.
+_LIBRARIES = frozenset(("zero_ext", "transformers", "peft", *sys.stdlib_module_names))
 _COPIED_TO_HOST = 2**26  # elements
 
 
@@ -205,7 +207,7 @@ def _is_ours(function: Any) -> bool:
 @functools.cache
 def _is_installed(module: str | None) -> bool:
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return (module or "").partition(".")[0] in {"zero_ext", *sys.stdlib_module_names} or "-packages" in file
+    return (module or "").partition(".")[0] in _LIBRARIES or "-packages" in file
 
 
 class _Variables(MutableMapping[str, Any]):
