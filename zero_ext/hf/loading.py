@@ -39,7 +39,7 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
     base = transformers.PreTrainedModel
     load_headers = staticmethod(functools.partial(_load_headers, base._load_pretrained_model, sources))
     with (
-        patching.overridden(base, _load_pretrained_model=load_headers),
+        patching.overridden(base, _load_pretrained_model=load_headers, load_adapter=_refuse_adapter),
         # With a ZeRO-3 config in force, Transformers would shard every weight over all ranks.
         patching.overridden(hf_deepspeed, _hf_deepspeed_config_weak_ref=None),
     ):
@@ -111,6 +111,10 @@ def _class_for(name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
     return transformers.AutoModelForCausalLM  # it may know a class that the script registered, or else says why not
 
 
+def _refuse_adapter(*_: Any, **__: Any) -> None:
+    raise ZeroExtError("this is an adapter. Give its base model, and wrap that with PeftModel.from_pretrained.")
+
+
 def _load_headers(
     stock: Callable[..., Any],
     sources: dict[str, stored.Source],
@@ -121,8 +125,6 @@ def _load_headers(
     **kwargs: Any,
 ) -> Any:
     """Transformers loads meta tensors in place of the weights, so its checks and reports are the usual ones."""
-    if sources:
-        raise ZeroExtError("this is an adapter. Give its base model, and wrap that with PeftModel.from_pretrained.")
     if load_config.is_quantized or not all(os.fspath(file).endswith(".safetensors") for file in checkpoint_files):
         raise ZeroExtError(f"zero_ext.hf.from_pretrained reads only safetensors that are not quantized. {_USE_STOCK}")
     tensors = {key: tensor for file in checkpoint_files for key, tensor in stored.StoredFile(file).tensors().items()}
