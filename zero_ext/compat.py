@@ -90,6 +90,7 @@ NAMES: dict[str, dict[str, str]] = {
     "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads _release_preflattened_grad_buffers"},
     "pipeline with ZeRO-3": {_ZERO_3: "_fill_missing_grad_partitions"},
     "splitting of Transformers models": {
+        _ENGINE: "_cast_inputs_half _step_applied",
         "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
         "torch:Tensor": "_base _make_subclass _make_wrapper_subclass _version",
         "torch.nn:Module": "_compiled_call_impl _forward_hooks",
@@ -98,8 +99,8 @@ NAMES: dict[str, dict[str, str]] = {
     },
     # zero_ext.hf checks these under the name of each package that a feature needs.
     "transformers": {
-        "torch": "_has_compatible_shallow_copy_type _C._storage_Use_Count ops.aten._to_copy",
-        "torch._ops:OpOverload": "_schema",
+        "torch": "_has_compatible_shallow_copy_type _C._storage_Use_Count ops.aten._to_copy ops.aten._unsafe_view",
+        "torch._ops:OpOverload": "_overloadname _schema",
         "transformers:PreTrainedModel": "_keys_to_ignore_on_save _load_pretrained_model",
         "transformers.core_model_loading": "_weight_conversions",
         "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
@@ -121,6 +122,9 @@ NAMES: dict[str, dict[str, str]] = {
         "deepspeed.runtime.pipe.dualpipev:DualPipeVModule": "_active_phase",
         "deepspeed.runtime.reflow.reflow_stage3": "_wait_for_pending_state_updates",
         "torch._C": "_host_emptyCache",
+        "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
+        "trl.models.utils": "_unwrap_model_for_generation",
+        "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
         "torch.nn:Parameter": "_is_param",

@@ -15,7 +15,7 @@ from zero_ext.checkpoint.saved.optimizer import Storage
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.checkpoint.view import ModelView, names_by_tensor
 from zero_ext.errors import CheckpointError, warn
-from zero_ext.zero3.params import is_sharded
+from zero_ext.zero3.params import OwnShards, is_sharded
 from zero_ext.zero3.storage import plain_shard
 
 _NOT_STRICT = "Pass load_module_strict=False to load the rest."
@@ -127,7 +127,7 @@ class WeightsLoad:
         if _has_plain_shard(parameter):
             self._saved.files.copy(source.pieces(*shard_range(parameter)), parameter.ds_tensor.data)
             return
-        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=is_sharded(parameter)):
+        with deepspeed.zero.GatheredParameters(OwnShards([parameter]), modifier_rank=0, enabled=is_sharded(parameter)):
             self._saved.files.copy(source.all_pieces(), parameter.data.view(-1))
 
 

@@ -1,19 +1,22 @@
 """The drop-in for ``deepspeed.zero.GatheredParameters``."""
 
 import sys
+from contextlib import ExitStack
 from types import TracebackType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from zero_ext.gather import arguments, options, reports
+from zero_ext.gather import arguments, options, reports, spread
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
 
 
 class GatheredParameters:
     """Makes ZeRO-3 parameters whole for the length of a ``with`` block. Every rank that shards them must enter.
+
+    Under the ring schedule it also brings other ranks' layers, and all ranks must enter.
 
     Args:
         params: a parameter, a module, ``(name, parameter)`` pairs, or any nesting of these in iterables and dicts.
@@ -39,11 +42,14 @@ class GatheredParameters:
         self._settings = options.settings_with(
             bucket_size=bucket_size, check_ranks=check_ranks, undeclared_writes=undeclared_writes
         )
-        self.params, self._unsharded = arguments.by_sharding(arguments.tensors_in(params) if enabled else ())
-        self.enabled = bool(self.params)
+        tensors = arguments.tensors_in(params) if enabled else ()
+        self._kept, tensors = ({}, tensors) if isinstance(params, zero3.OwnShards) else spread.by_keeper(tensors)
+        self.params, self._unsharded = arguments.by_sharding(tensors)
+        self.enabled = bool(self.params or self._kept)
         self.modifier_rank = modifier_rank
         self.fwd_module = fwd_module
         self._entered: list[Transaction] = []
+        self._loans: list[ExitStack] = []
         if fwd_module is not None:
             zero3.fetch_for_module(fwd_module, self.params)
 
@@ -55,7 +61,13 @@ class GatheredParameters:
         return dist.get_global_rank(zero3.group_of(self.params[0]), self.modifier_rank)
 
     def __enter__(self) -> None:
-        if self.enabled:
+        if self._kept:
+            with ExitStack() as stack:
+                for keeper, tensors in self._kept.items():
+                    stack.enter_context(keeper.gathered(tensors, self.modifier_rank))
+                stack.enter_context(GatheredParameters(self.params, self.modifier_rank))
+                self._loans.append(stack.pop_all())
+        elif self.enabled:
             transaction = Transaction(self.params, self._unsharded, self.modifier_rank, self._settings)
             transaction.begin()
             self._entered.append(transaction)
@@ -66,7 +78,9 @@ class GatheredParameters:
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        if self._entered:
+        if self._loans:
+            self._loans.pop().__exit__(kind, error, traceback)
+        elif self._entered:
             self._entered.pop().end(error)
 
     def __del__(self) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from zero_ext.config import GatherSettings, parse_bytes
 from zero_ext.errors import ConfigError
-from zero_ext.gather import arguments, options, reports, shard_groups
+from zero_ext.gather import arguments, options, reports, shard_groups, spread
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3.bucketing import runs
@@ -42,6 +42,10 @@ def iter_gathered(
     except ValueError as error:
         raise ConfigError(f"iter_gathered: max_bytes={max_bytes!r} is not valid: {error}.") from None
     named = arguments.distinct(module_or_named_params)
+    if spread.by_keeper(tensor for _, tensor in named)[0]:
+        raise reports.GatherError(
+            "iter_gathered cannot walk a ring's model. Use zero_ext.hf.iter_weights, or a block for each layer."
+        )
     sizes = [_whole_bytes(tensor) for _, tensor in named]
     batches = [[named[index] for index in run] for run in runs(range(len(named)), sizes, budget)]
     return GatheredStream(batches, modifier_rank, settings)

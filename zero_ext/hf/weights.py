@@ -18,12 +18,12 @@ from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
+from zero_ext.hf.ring.module import RingModule
 from zero_ext.hf.split import own_saving
 from zero_ext.hf.split.module import SplitModel
-from zero_ext.pipe.module import PipelineModule
 from zero_ext.safetensors_io import size_argument
 from zero_ext.zero3.bucketing import runs
-from zero_ext.zero3.params import is_sharded
+from zero_ext.zero3.params import OwnShards, is_sharded
 
 Batch = list[tuple[str, torch.Tensor]]
 _PURPOSE = "streaming the weights"
@@ -73,7 +73,7 @@ class WeightStream:
         self.model, module = _model_of(engine), _module_of(vars(engine).get("core", engine))  # a ring has a core
         if pieces.has_adapters(self.model):
             hf.require("saving adapters", "peft")
-        self._split = module if isinstance(module, PipelineModule) else None
+        self._split = module if isinstance(module, SplitModel | RingModule) else None
         if self._split is None and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
         self.is_whole = self._split is None and not any(map(is_sharded, self.model.parameters()))
@@ -87,7 +87,7 @@ class WeightStream:
     def model_batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         likes = {name: pieces.as_meta(like) for piece in parts for name, like in piece.likes.items()}
         names = FileNames(pieces.base_of(self.model), likes)
-        for batch in self._batches(parts, budget):
+        for batch in self.batches(parts, budget):
             batch[:] = [pair for name, tensor in batch for pair in names.convert(name, tensor)]
             yield batch
 
@@ -103,15 +103,16 @@ class WeightStream:
             Piece.of(key, state[name]) if name else pieces.prompt_piece(key, self.model, adapter)
             for key, name in names.items()
         ]
-        yield from self._batches(parts, budget)
+        yield from self.batches(parts, budget)
 
-    def _batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
+    def batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         """Each list is emptied when the next is asked for, so that two are never held at once."""
         owners = self._owners(parts)
         sizes = [sum(pieces.as_meta(tensor).nbytes for tensor in piece.inputs) for piece in parts]
         for run in runs(range(len(parts)), sizes, budget):
             mine = [index for index in run if owners is None or owners[index] == dist.get_rank()]
-            with self.together(), GatheredParameters([parts[index].inputs for index in mine]), torch.no_grad():
+            inputs = OwnShards(parts[index].inputs for index in mine)
+            with self.together(), GatheredParameters(inputs), torch.no_grad():
                 values = {index: parts[index].compute() for index in mine}
             if owners is not None:
                 values = PipelineRanks(self._split, _PURPOSE).share(values)
@@ -140,5 +141,5 @@ def _module_of(engine: Any) -> torch.nn.Module:
 
 def _model_of(engine: Any) -> Any:
     module = _module_of(engine)
-    model = module.model if isinstance(module, SplitModel) else module
+    model = module.model if isinstance(module, SplitModel | RingModule) else module
     return getattr(model, "_orig_mod", model)

@@ -44,3 +44,15 @@ class RingView(SplitModelView):
             "No rank of a ring holds the whole model, so custom_load_fn and load_module_state_dict cannot load it. "
             "Call load_checkpoint without custom_load_fn, or load the weights before initialize."
         )
+
+
+class AdapterView(RingView):
+    """It leaves out the layers' frozen weights that belong to no adapter. PEFT may save frozen outer ones."""
+
+    def stored_state(self) -> dict[str, Any]:
+        state, adapters = super().stored_state(), set(self.module.peft_config)  # type: ignore[arg-type]
+        for name in self.engine.module.layout.private.keys() & state.keys():
+            is_frozen = isinstance(state[name], torch.nn.Parameter) and not state[name].requires_grad
+            if is_frozen and adapters.isdisjoint(name.split(".")):
+                del state[name]
+        return state

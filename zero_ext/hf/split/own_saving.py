@@ -28,7 +28,7 @@ def guard(model: nn.Module, held: nn.Module) -> None:
         return
     patches = Patches()  # not kept, since a cycle would hold the weights until the next garbage collection
     for module in filter(_absent, model.modules()):
-        module.register_state_dict_pre_hook(_refuse_state_dict)
+        module.register_state_dict_pre_hook(_refuse_unless_gathered)
         if hasattr(type(module), "save_pretrained"):
             patches.set(module, "save_pretrained", functools.partial(_save_given_weights, weakref.ref(module)))
             patches.set(module, "__reduce_ex__", functools.partial(_refuse, "copy or pickle"))
@@ -55,10 +55,17 @@ def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
         _refuse("state_dict")
 
 
+def _refuse_unless_gathered(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars and _absent(module):
+        _refuse_state_dict(module, prefix, keep_vars)
+
+
 def _save_given_weights(reference: weakref.ref[Any], /, *args: Any, **kwargs: Any) -> Any:
     """Under ZeRO-3, Accelerate's ``get_state_dict`` brings all the weights to rank 0, which passes them in here."""
     model: Any = reference()
     stock = functools.partial(type(model).save_pretrained, model)
+    if not _absent(model):  # within GatheredParameters, under the ring
+        return stock(*args, **kwargs)
     given = kwargs | inspect.signature(stock).bind(*args, **kwargs).arguments
     if not given.get("is_main_process", True):
         return None

@@ -27,7 +27,7 @@ from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import random_state
 from zero_ext.pipe.interleaving import is_v_shaped, show_stage, stages_per_rank
-from zero_ext.zero3.params import is_sharded
+from zero_ext.zero3.params import OwnShards, is_sharded
 
 _LOSS = "loss_fn"
 
@@ -36,7 +36,7 @@ def host_copy(value: Any) -> Any:
     """The whole of an entry of a module's state. For a ZeRO-3 parameter it is collective over the replicas."""
     if not torch.is_tensor(value):
         return value
-    with deepspeed.zero.GatheredParameters([value], enabled=is_sharded(value)):
+    with deepspeed.zero.GatheredParameters(OwnShards([value]), enabled=is_sharded(value)):
         return value.detach().to("cpu", copy=True)
 
 

@@ -1,0 +1,129 @@
+"""``GatheredParameters`` under the ring. The owners lend their layers' weights to the ranks that list them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from zero_ext import comm
+from zero_ext.checkpoint.masters import LiveOptimizer
+from zero_ext.checkpoint.saved.optimizer import Storage
+from zero_ext.gather import GatheredParameters, GatherError, arguments, commit, spread
+from zero_ext.hf.pipeline_ranks import PipelineRanks
+from zero_ext.hf.ring.engine import RingEngine
+from zero_ext.hf.split import absent
+from zero_ext.hf.swapping import become
+from zero_ext.patching import patches_of
+from zero_ext.zero3.params import OwnShards, is_sharded
+
+_CALL = "GatheredParameters under the ring"
+_SCRATCH = 64 * 2**20
+
+
+def attach(engine: RingEngine) -> None:
+    patches_of(engine.core).set(engine.core, "ring_weights", keeper := RingWeights(engine))
+    spread.register(keeper.names, keeper)
+
+
+class RingWeights:
+    def __init__(self, engine: RingEngine) -> None:
+        self.core, self._ring, self._head = engine.core, engine.ring, engine._head
+        self._private = self.core.module.layout.private
+        self._weights = dict(engine.module.named_parameters())
+        self.names = {weight: name for name, weight in self._weights.items()}
+        self._held = {name for name, weight in self._weights.items() if not weight.is_meta}
+        self._writing: set[str] = set()
+
+    @property
+    def is_computing(self) -> bool:
+        return self._ring.wave is not None or self._ring.generation is not None
+
+    @contextmanager
+    def gathered(self, tensors: list[Any], modifier_rank: int | None) -> Iterator[None]:
+        """Collective over the job, unless it only reads outer weights or lies within a block that writes them all."""
+        listed, writes = sorted(map(self.names.__getitem__, tensors)), modifier_rank is not None
+        if self._writing.issuperset(listed) or not (writes or any(name in self._private for name in listed)):
+            yield
+            return
+        if self._writing:
+            raise GatherError("under the ring, a block within a writing one may list only that one's parameters.")
+        wanted = self._agree(listed, modifier_rank)
+        own = [self._weights[name] for name in sorted(self._held.intersection([*wanted, *listed]))]
+        slices = self.core.module.outer.own
+        shards = OwnShards([*own, *(slices[weight][1] for weight in own if writes and weight in slices)])
+        with GatheredParameters(shards, 0 if writes else None), ExitStack() as loans:
+            self._lend(wanted, listed, loans)
+            if modifier_rank is None:
+                yield
+            else:
+                with self._written(listed, modifier_rank):
+                    yield
+
+    def _agree(self, listed: list[str], modifier_rank: Any) -> list[str]:
+        """The names that some rank lists and lacks."""
+        comm.roll_call(_CALL, "No single rank holds all the layers.")
+        world, lacking = self._ring.world, [name for name in listed if self._weights[name].is_meta]
+        note = [lacking, self._ring.name, repr(modifier_rank), [] if modifier_rank is None else listed]
+        notes = [json.loads(text) for text in world.distinct(json.dumps(note).encode())]
+        if any(other[1:] != note[1:] for other in notes):
+            raise GatherError("the ranks of a ring differ in the model, in modifier_rank, or in what they would write.")
+        if modifier_rank is not None and arguments.rank_in(modifier_rank, dist.get_world_size()) is None:
+            raise GatherError(f"modifier_rank is {modifier_rank!r}, and the job has {dist.get_world_size()} ranks.")
+        return sorted({name for other in notes for name in other[0]})
+
+    def _lend(self, wanted: list[str], listed: list[str], loans: ExitStack) -> None:
+        if not wanted:
+            return
+        mine = {name: self._weights[name] for name in wanted if name in self._held}
+        with comm.Failures(self._ring.world, _CALL, GatherError).together():
+            if odd := [name for name, weight in mine.items() if type(weight) is not nn.Parameter]:
+                raise GatherError(f"{odd[0]} is a {type(mine[odd[0]]).__name__}, which cannot leave its rank.")
+        values = PipelineRanks(self.core.module, _CALL).share({name: weight.detach() for name, weight in mine.items()})
+        for name in listed:
+            if (weight := self._weights[name]).is_meta:
+                become(weight, nn.Parameter(values[name], weight.requires_grad))
+                loans.callback(absent.give_up, weight, name, None)
+
+    @contextmanager
+    def _written(self, listed: list[str], modifier_rank: int) -> Iterator[None]:
+        """The block works on copies. They are stored only if it ends without an error on any rank."""
+        weights = [self._weights[name] for name in listed]
+        stored = {w: w.data for w in weights if self.names[w] in self._held and not is_sharded(w)}
+        if self._head:
+            self._head.make_whole()
+        self._writing = set(listed)
+        try:
+            with comm.Failures(self._ring.world, _CALL, GatherError).together():
+                for weight, data in stored.items():
+                    weight.data = data.clone(memory_format=torch.contiguous_format)
+                yield
+                if resized := [self.names[weight] for weight, data in stored.items() if weight.shape != data.shape]:
+                    raise GatherError(f"the block has changed the shape of {resized[0]}.")
+            for weight in weights:
+                weight.data = weight.data.to(self.core.device).contiguous()
+                dist.broadcast(weight.data.view(-1).view(torch.uint8), modifier_rank)
+            values = {weight: weight.data for weight in stored}
+        finally:
+            self._writing = set()
+            for weight, data in stored.items():
+                weight.data = data
+        slices = (entry for weight, entry in self.core.module.outer.own.items() if weight in values)
+        self._store({parameter: part.of(values[part.weight]) for part, parameter in slices} | values)
+
+    def _store(self, values: dict[Any, torch.Tensor]) -> None:
+        """Master weights take only the elements that have changed. Under ZeRO-3, the enclosing block sees to them."""
+        live = LiveOptimizer.of(self.core)
+        masters: Iterable[Any] = ()
+        if live and live.storage not in (Storage.PLAIN, Storage.SHARDED):
+            live.wait_for_offload()
+            masters = live.masters
+        for master in masters:
+            for weight, start, size, offset in (slot for slot in master.slots if slot.parameter in values):
+                new, old = (tensor.reshape(-1)[start : start + size] for tensor in (values[weight], weight.data))
+                commit.copy_changes(master.tensor.data.view(-1)[offset : offset + size], new, old, _SCRATCH)
+        for weight, value in values.items():
+            weight.data.copy_(value)
