@@ -48,7 +48,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.distributed:ProcessGroup": "_device_types _get_sequence_number_for_group _get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
         "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
-        "torch.utils._python_dispatch": "TorchDispatchMode",
+        "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode_stack _pop_mode _push_mode",
         "torch.utils._pytree": "tree_map_only",
     },
     "gather": {

@@ -16,6 +16,7 @@ from zero_ext.pipe.budget.setting import flattening_on_host
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.layer_list import pipelined
 from zero_ext.pipe.optim import placeholders, zero_init
+from zero_ext.pipe.plan.schedules import RING
 
 
 def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:
@@ -57,6 +58,6 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
         engine = kind(settings=settings, verify=verify, **arguments)
     if zero_stage == 3:
         zero_init.align_numbering(comm.group(ranks, "building the pipeline"))
-    if settings.memory_budget is not None:
+    if settings.memory_budget is not None and engine.schedule_name != RING:  # whose front has a budget of its own
         engine.budget = MemoryBudget(engine, settings)
     return engine

@@ -93,6 +93,9 @@ class Store:
             tensor = getattr(getattr(torch.ops.aten, name), overload)(tensor, *arguments)
         return tensor
 
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor for _, tensor in self._tensors.values()]
+
     def take_released(self, owner: int) -> list[int]:
         released = self.released[owner]
         return [released.pop() for _ in range(len(released))]

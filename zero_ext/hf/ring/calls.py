@@ -12,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.ring import cache, messages
+from zero_ext.hf.ring.budget import RingBudget
+from zero_ext.hf.ring.generation_budget import GenerationBudget
 from zero_ext.hf.ring.requests import Request, Sent
 from zero_ext.hf.ring.serving import Server
 from zero_ext.hf.ring.stacks import Stack
@@ -51,12 +53,19 @@ class Ring:
             for stack in stacks
             for layer in stack.layers
         ]
+        self.budget = None if core.settings.memory_budget is None else RingBudget(self, model)
+        self.generation_budget = self.budget and GenerationBudget(self.budget, model)
 
     def attach(self, patches: Patches) -> None:
         for stack in self.stacks:
             patches.wrap(stack.caller, "forward", functools.partial(self._call_stack, stack))
             for number, layer in zip(stack.numbers, stack.layers, strict=True):
                 patches.wrap(layer, "forward", functools.partial(self._call_layer, number))
+        if self.budget is not None:
+            self.budget.attach(patches)
+
+    def mode(self) -> str:
+        return _mode_of(self.stacks[-1])
 
     def agree(self, place: str) -> None:
         """Collective over the job. Raises on every rank unless all have come to the same ``place``."""
@@ -85,15 +94,17 @@ class Ring:
         """Collective over the job. Raises on every rank if the wave has failed on one."""
         is_backward = self._call is None
         mine = self.drain(error)
+        self.core.clock.begin(Activity.WAIT, self.core.clock.stage, None)
         if urgency := self.world.max(failure.urgency(mine))[0]:
             self.store.clear()
             if is_backward:
                 self.core.drop_gradients()
                 self.backward_waves = 0
             raise failure.error_for_this_rank(urgency, mine, self.world)
+        self.core.clock.begin(Activity.BACKWARD if is_backward else Activity.FORWARD, self.core.clock.stage, None)
 
     def new_server(self) -> Server:
-        return Server(self.core.own_layers, self.shared, self.store, self.core.device)
+        return Server(self.core.own_layers, self.shared, self.store, self.core.device, self.budget)
 
     def _call_stack(self, stack: Stack, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._call is not None:
@@ -162,6 +173,8 @@ class _Call:
     def attach(self, number: int, inputs: list[Any], outputs: list[Any], needs_gradient: list[bool]) -> list[Any]:
         if self._token is None:
             self._token = _WaveEnd.apply(torch.empty(0, device=self._ring.core.device, requires_grad=True), self)
+            if self._ring.budget is not None:
+                self._ring.budget.expect_backward(self)
         wanted = list(itertools.compress(outputs, needs_gradient))
         self._token, *attached = _RemoteLayer.apply(self._token, self, number, needs_gradient, wanted, *inputs)
         return [attached.pop(0) if needed else output for output, needed in zip(outputs, needs_gradient, strict=True)]
@@ -197,6 +210,8 @@ class _Call:
             self._ring.end_wave()
         finally:
             self.server.graphs.clear()
+        if self._ring.budget is not None:
+            self._ring.budget.after_backward(self)
 
 
 class _WaveEnd(torch.autograd.Function):

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from zero_ext.config import PipelineSettings
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.ring.serving import OwnLayer
 from zero_ext.pipe.engine import PipelineEngine
@@ -40,6 +41,13 @@ class RingCore(PipelineEngine):
     @property
     def wiring(self) -> Wiring:
         return self._wiring
+
+    @property
+    def settings(self) -> PipelineSettings:
+        return self._settings
+
+    def stashed_gradients(self) -> list[torch.Tensor]:
+        return [*self._stash.sums.values(), *(self._sharded.stash.sums.values() if self._sharded else ())]
 
     def set_schedule(self, name: str, reduce: str | None = None) -> None:
         if "schedule_name" in vars(self):

@@ -15,6 +15,7 @@ from zero_ext.checkpoint.scheduler import loaded_groups
 from zero_ext.errors import CheckpointError, ZeroExtError
 from zero_ext.hf.pieces import base_of
 from zero_ext.hf.ring import generation
+from zero_ext.hf.ring.budget import ledger
 from zero_ext.hf.ring.calls import Ring
 from zero_ext.hf.ring.core import RingCore
 from zero_ext.patching import patches_of
@@ -79,6 +80,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         finally:
             ring.backward_waves = min(ring.backward_waves, waves)
         self._backward_kinds.add("engine")
+        ledger.end_pass_if_over()
         if self.monitor.enabled:
             self.core.losses = loss.detach().float() + (0 if self.core.losses is None else self.core.losses)
         return loss
@@ -87,6 +89,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         self._check_can_train()
         core = self.core
         core._step_applied = False
+        ledger.end_pass_if_over()
         if self.is_gradient_accumulation_boundary():
             with DeferredInterrupt():
                 self.ring.agree("engine.step")
@@ -94,6 +97,8 @@ class RingEngine(deepspeed.DeepSpeedEngine):
                     if problem := core.problem_with_update():
                         raise ZeroExtError(problem)
                     factor = self._factor()
+                if self.ring.budget is not None:
+                    self.ring.budget.before_update()
                 if self._head:
                     self._head.make_whole()  # logits that the script still holds are those of the old weights
                 if core.losses is not None and core.global_rank == 0:

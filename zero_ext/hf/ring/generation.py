@@ -1,5 +1,6 @@
 """``generate`` under the ring. Each rank runs Transformers' own loop, and serves its layers until all have finished."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +24,13 @@ def generate(ring: Ring, model: Any, stock: Callable[..., Any], /, *args: Any, *
     if ring.generation is not None:  # some ways of decoding call generate again
         return stock(*args, **kwargs)
     ring.agree("generate")
+    if ring.generation_budget is not None:
+        trial = functools.partial(_generate, ring, model, stock, False)
+        ring.generation_budget.check(_prompts_in(args, kwargs), kwargs, trial, ring.world)
+    return _generate(ring, model, stock, True, *args, **kwargs)
+
+
+def _generate(ring: Ring, model: Any, stock: Callable[..., Any], may_keep: bool, /, *args: Any, **kwargs: Any) -> Any:
     generation = ring.generation = _Generation(ring)
     result = None
     try:
@@ -35,7 +43,7 @@ def generate(ring: Ring, model: Any, stock: Callable[..., Any], /, *args: Any, *
                 pass
             except (Exception, KeyboardInterrupt) as error:
                 generation.fail(error)
-            generation.serve_the_others(keeps_cache=_has_cache(result, kwargs))
+            generation.serve_the_others(keeps_cache=may_keep and _has_cache(result, kwargs))
     finally:
         ring.generation = None
     return result
@@ -46,11 +54,14 @@ def _generate_own(model: Any, stock: Callable[..., Any], args: tuple, kwargs: di
     kind = kwargs.get("cache_implementation", config.cache_implementation) or ""
     if kind.startswith(_MOVING_CACHES) or kind == "paged":
         raise ZeroExtError(f"cache_implementation={kind!r} does not work under the ring. Use the default cache.")
-    prompts = next((value for value in (*args[:1], *map(kwargs.get, _PROMPTS)) if value is not None), None)
-    if prompts is not None and not len(prompts):
+    if (prompts := _prompts_in(args, kwargs)) is not None and not len(prompts):
         return torch.empty((0, prompts.shape[1]), dtype=torch.long, device=prompts.device)
     # A rank that has finished only serves, where ZeRO-3 has it run dummy passes. A request cannot be compiled.
     return stock(*args, **{**kwargs, "synced_gpus": False, **({"disable_compile": True} if kind else {})})
+
+
+def _prompts_in(args: tuple, kwargs: dict[str, Any]) -> Any:
+    return next((value for value in (*args[:1], *map(kwargs.get, _PROMPTS)) if value is not None), None)
 
 
 def _has_cache(*values: Any) -> bool:

@@ -33,22 +33,10 @@ class Request:
         self._call = tuple(map(narrowed, args)), {key: narrowed(v) for key, v in kwargs.items()}, self._collected
         self._arguments = values.Arguments(self._call)
         self.inputs: list[torch.Tensor] = []
+        self._indices: dict[int, int] = {}
 
     def message(self, shared: messages.SharedObjects, sent: Sent, device: torch.device) -> StageIO:
-        indices: dict[int, int] = {}
-
-        def encode_tensor(tensor: torch.Tensor) -> Any:
-            if isinstance(tensor, cache.Kept):
-                handle = tensor.handle
-                if handle is None or (handle.store, handle.owner) != (self._store, self._owner):
-                    return ["tensor", "absent", id(tensor), list(tensor.shape), wire.name_of(tensor.dtype)]
-                operations = values.encode(tensor.operations, values.Arguments(), encode_tensor)
-                return ["tensor", "kept", id(tensor), handle.number, operations]
-            if indices.setdefault(id(tensor), len(self.inputs)) == len(self.inputs):
-                self.inputs.append(tensor)
-            return ["tensor", "given", indices[id(tensor)]]
-
-        code = shared.encode(self._call, encode_tensor, self._arguments)
+        code = shared.encode(self._call, self._encode_tensor, self._arguments)
         # Masks, rotary tables and an encoder's output go to each owner once in a call.
         keys = [None if t is self._hidden else (id(t), messages.version_of(t)) for t in self.inputs]
         tensors = [None if key in sent else tensor.detach() for key, tensor in zip(keys, self.inputs, strict=True)]
@@ -58,6 +46,17 @@ class Request:
         description = [code, keys, self._store.take_released(self._owner), tracks, autocast]
         needs_gradient = [tracks and tensor.requires_grad for tensor in self.inputs]
         return StageIO(description, [*tensors, messages.random_state(device)], needs_gradient)
+
+    def _encode_tensor(self, tensor: torch.Tensor) -> Any:
+        if isinstance(tensor, cache.Kept):
+            handle = tensor.handle
+            if handle is None or (handle.store, handle.owner) != (self._store, self._owner):
+                return ["tensor", "absent", id(tensor), list(tensor.shape), wire.name_of(tensor.dtype)]
+            operations = values.encode(tensor.operations, values.Arguments(), self._encode_tensor)
+            return ["tensor", "kept", id(tensor), handle.number, operations]
+        if self._indices.setdefault(id(tensor), len(self.inputs)) == len(self.inputs):
+            self.inputs.append(tensor)
+        return ["tensor", "given", self._indices[id(tensor)]]
 
     def result(self, description: Any, outputs: list[torch.Tensor], device: torch.device) -> Any:
         """What the layer returned. What it changed in its arguments is changed here too."""

@@ -12,6 +12,7 @@ from transformers.utils import output_capturing
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.ring import cache, messages
+from zero_ext.hf.ring.budget import RingBudget
 from zero_ext.hf.split import values
 from zero_ext.hf.split.absent import running_on
 from zero_ext.patching import overridden
@@ -53,14 +54,23 @@ class _Run(NamedTuple):
     kept: set[int]  # the ids of the arguments that this rank keeps in its store
     rebound: list[tuple[int, int]]  # those that the caller has reordered or cut, with their new numbers there
 
+    @property
+    def reads_store(self) -> bool:
+        return any(id(tensor) in self.kept and not isinstance(tensor, cache.Kept) for tensor in self.arguments.tensors)
+
 
 class Server:
     """Serves one call of a stack. It holds the graphs of all callers until that call's backward wave."""
 
     def __init__(
-        self, layers: dict[int, OwnLayer], shared: messages.SharedObjects, store: cache.Store, device: torch.device
+        self,
+        layers: dict[int, OwnLayer],
+        shared: messages.SharedObjects,
+        store: cache.Store,
+        device: torch.device,
+        budget: RingBudget | None,
     ) -> None:
-        self._layers, self._shared, self._store, self._device = layers, shared, store, device
+        self._layers, self._shared, self._store, self._device, self._budget = layers, shared, store, device, budget
         self.received: dict[tuple[int, ...], torch.Tensor] = {}
         self.graphs: dict[tuple[int, int], StageGraph] = {}
         self.checkpointed: set[int] = set()
@@ -82,8 +92,10 @@ class Server:
                     _run, layer, self._shared, self._store, self._device, caller, code
                 )
                 layer.checkpointed = frozenset(self.checkpointed)
-                if tracks and layer.recomputes(number):
+                if tracks and (self._budget or layer.recomputes(number)):
                     run = functools.partial(_with_switches, _switches_of(layer.model), run)
+                if tracks and self._budget and not layer.recomputes(number):
+                    run = functools.partial(self._budget.run_layer, layer.model, run)
                 reply = graph.end_in_outputs(*self._reply(layer.run_layer(number, run, *inputs), caller))
             reply.tensors.append(messages.random_state(self._device))
         finally:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 Key = weakref.ref[torch.UntypedStorage]  # tells storages apart, even one that takes the place of another
 
@@ -17,6 +17,14 @@ class ByteMeter(TorchDispatchMode):
         super().__init__()
         self._sizes: dict[Key, int] = {}
         self.peak = self._at_most = 0
+
+    def start(self) -> "ByteMeter":
+        """In place of ``with``, for a span that a script's own modes may begin or end in. It goes below them all."""
+        _set_modes([self, *_get_current_dispatch_mode_stack()])
+        return self
+
+    def stop(self) -> None:
+        _set_modes([mode for mode in _get_current_dispatch_mode_stack() if mode is not self])
 
     @property
     def live(self) -> int:
@@ -45,6 +53,13 @@ class ByteMeter(TorchDispatchMode):
                 self._sizes[key] = size
         if self._at_most > self.peak:
             self.peak = max(self.peak, self.live)
+
+
+def _set_modes(modes: list[TorchDispatchMode]) -> None:
+    for _ in _get_current_dispatch_mode_stack():
+        _pop_mode()
+    for mode in modes:
+        _push_mode(mode)
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:

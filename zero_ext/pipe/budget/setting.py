@@ -100,7 +100,7 @@ def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
     return weights, training_of(engine.config, engine.dp_world_size, module, updates, engine.device)
 
 
-def _bytes_at_rest(engine: "PipelineEngine") -> int:
+def _bytes_at_rest(engine: "PipelineEngine", others: Any = ()) -> int:
     """Counted, because DeepSpeed's releases and settings differ in what they copy, share and offload."""
     module = engine.module
     found = [*module.parameters(), *module.buffers(), *(getattr(p, "ds_tensor", None) for p in module.parameters())]
@@ -109,15 +109,15 @@ def _bytes_at_rest(engine: "PipelineEngine") -> int:
         found += [held, [vars(bucket) for bucket in held.get("ipg_buckets", {}).values()]]
     # ZeRO-3 leaves small weights gathered, from the first update on.
     to_come = weights_of(p for p in module.parameters() if getattr(p, "ds_persist", False) and not p.numel()).unit_bytes
-    return to_come + _bytes_on(engine.device, found)
+    return to_come + bytes_on(engine.device, [found, others])
 
 
-def resident_bytes(engine: "PipelineEngine") -> int:
-    """Of the weights and of as much of the optimizer's state as there is by now."""
-    return _bytes_at_rest(engine) + _bytes_on(engine.device, [*getattr(engine.basic_optimizer, "state", {}).values()])
+def resident_bytes(engine: "PipelineEngine", others: Any = ()) -> int:
+    """Of the weights, of as much of the optimizer's state as there is by now, and of the tensors in ``others``."""
+    return _bytes_at_rest(engine, [others, *getattr(engine.basic_optimizer, "state", {}).values()])
 
 
-def _bytes_on(device: torch.device, value: Any) -> int:
+def bytes_on(device: torch.device, value: Any) -> int:
     return sum(bytes_by_storage([tensor for tensor in tensors_in(value) if tensor.device.type == device.type]).values())
 
 

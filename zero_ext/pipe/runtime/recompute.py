@@ -26,17 +26,26 @@ def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     """
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
-    template, inputs = TensorTemplate.of((args, kwargs))
-    segment, versions = _Segment(function, template, inputs), [tensor._version for tensor in inputs]
-    try:
-        with saved_tensors_hooks(segment.pack, SavedTensor.unpack):
-            outputs = function(*args, **kwargs)
-    finally:
-        segment.forget_saved()
-        torch.clear_autocast_cache()  # or it would keep the 16-bit weights that this layer no longer saves
+    inputs = TensorTemplate.of((args, kwargs))[1]
+    versions = [tensor._version for tensor in inputs]
+    outputs, segment = with_segment(function, *args, **kwargs)
+    segment.forget_saved()
     if versions != [tensor._version for tensor in inputs]:
         raise ZeroExtError(f"A checkpointed layer changed its input in place, so it cannot be recomputed. {_IN_PLACE}")
     return outputs
+
+
+def with_segment(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, "Segment"]:
+    """Call ``function``. It is recomputed only if ``forget_saved`` is called before its backward pass."""
+    segment = Segment(function, *TensorTemplate.of((args, kwargs)))
+    try:
+        with saved_tensors_hooks(segment.pack, SavedTensor.unpack):
+            return function(*args, **kwargs), segment
+    except BaseException:
+        segment.forget_saved()
+        raise
+    finally:
+        torch.clear_autocast_cache()  # or it would keep the 16-bit weights that this layer no longer saves
 
 
 def checkpoint_function(module: Any) -> Callable[..., Any]:
@@ -109,7 +118,7 @@ class _Recomputed(Exception):
     """Ends a recomputation early."""
 
 
-class _Segment:
+class Segment:
     def __init__(self, function: Callable[..., Any], template: TensorTemplate, inputs: list[torch.Tensor]) -> None:
         self._function, self._template = function, template
         self._needs_gradient = [tensor.requires_grad for tensor in inputs]
@@ -126,6 +135,9 @@ class _Segment:
         self._saved.append(weakref.ref(saved))
         self._shapes.append(tensor.shape)
         return saved
+
+    def saved_tensors(self) -> list[torch.Tensor | None]:
+        return [saved.tensor for reference in self._saved if (saved := reference()) is not None]
 
     def forget_saved(self) -> None:
         for reference in self._saved:

@@ -82,10 +82,17 @@ def refusal(plan: Plan, job: Job, remedies: Sequence[str] = (), enough: Budgets 
     )
 
 
-def refusal_of_evaluation(peaks: Sequence[float], budgets: Budgets, enough: Budgets) -> str:
+def refusal_of_peaks(peaks: Sequence[float], budgets: Budgets, where: str, enough: Budgets = ()) -> str:
     rank = max(range(len(peaks)), key=lambda rank: peaks[rank] / budgets[rank])
     return (
-        f"{_cannot_be_met(enough, ' in this evaluation')} Pipeline rank {rank} may use {size_text(budgets[rank])} and "
-        f"peaked at {size_text(peaks[rank])}. What would help: smaller or shorter batches, as with "
-        "per_device_eval_batch_size; the loss alone, since return_logits and compute_metrics need whole logits."
+        f"{_cannot_be_met(enough or budgets_for(peaks, budgets), where)} Pipeline rank {rank} may use "
+        f"{size_text(budgets[rank])} and needs {size_text(peaks[rank])}."
+    )
+
+
+def refusal_of_evaluation(peaks: Sequence[float], budgets: Budgets, enough: Budgets) -> str:
+    return (
+        f"{refusal_of_peaks(peaks, budgets, ' in this evaluation', enough)} What would help: smaller or shorter "
+        "batches, as with per_device_eval_batch_size; the loss alone, since return_logits and compute_metrics need "
+        "whole logits."
     )
