@@ -10,6 +10,7 @@ from zero_ext import hf
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError
 from zero_ext.hf import entry
+from zero_ext.memory import steps
 from zero_ext.patching import Patches
 from zero_ext.pipe.plan.schedules import RING
 
@@ -65,6 +66,7 @@ def for_the_script(results: Any, arguments: Mapping[str, Any], config: Mapping[s
     framework_patches.undo()  # a framework may have been imported since the last ring
     frameworks.adapt(framework_patches)
     engine, core.collate_fn = RingEngine(core, config), arguments.get("collate_fn")
+    steps.observe_calls(engine, core, steps.observer_of(core))
     if (data := arguments.get("training_data")) is not None:
         engine.training_dataloader = engine.deepspeed_io(data)
     return engine, optimizer, engine.training_dataloader, scheduler

@@ -20,6 +20,7 @@ def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
     # The optimizers differ in everything but this: the names of their gradient buffers say what they are.
     attributes = vars(engine.optimizer) if engine.optimizer is not None else {}
     buffers = [value for name, value in attributes.items() if "grad" in name or "ipg" in name]
+    buffers += getattr(engine, "stashed_gradients", list)()  # a ring's
     basic = attributes.get("optimizer", engine.optimizer)
     masters = [group["params"] for group in getattr(basic, "param_groups", ())]
     kinds = {

@@ -37,6 +37,19 @@ def observe(engine: Engine, observer: Observer) -> None:
         observer.stepped(engine)
         return result
 
+    def destroy(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        patches.undo()  # each patch is a cycle through the engine, and a destroyed engine must need no collector
+        observer.destroyed(engine)
+        return stock(*args, **kwargs)
+
+    patches.wrap(engine, _OPTIMIZER_STEP, optimizer_step)
+    patches.wrap(engine, "destroy", destroy)
+    observe_calls(engine, engine, observer)
+
+
+def observe_calls(front: Engine, engine: Engine, observer: Observer) -> None:
+    """``front`` is what the script calls: ``engine`` itself, or the front of a ring."""
+
     def entry_point(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         observer.used()
         try:
@@ -45,17 +58,10 @@ def observe(engine: Engine, observer: Observer) -> None:
             observer.failed(engine, error)
             raise
 
-    def destroy(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        patches.undo()  # each patch is a cycle through the engine, and a destroyed engine must need no collector
-        observer.destroyed(engine)
-        return stock(*args, **kwargs)
-
     # Our own pipeline engine reports its errors itself, and a wrapper would hold its data for the whole step.
-    for name in (*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(engine, name))):
-        patches.wrap(engine, name, entry_point)
-    patches.wrap(engine, _OPTIMIZER_STEP, optimizer_step)
-    patches.wrap(engine, "destroy", destroy)
-    vars(engine)[_OBSERVER] = observer
+    for name in (*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(front, name))):
+        patches_of(engine).wrap(front, name, entry_point)
+    vars(front)[_OBSERVER] = observer
 
 
 def observer_of(engine: Engine) -> Any:

@@ -9,6 +9,7 @@ from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.plan.schedules import RING
 from zero_ext.pipe.runtime.clock import Activity
 
 _KINDS = {
@@ -25,7 +26,8 @@ _TRANSFER_TIMERS = ["pipe_send_output", "pipe_send_grad", "pipe_recv_input", "pi
 def pipeline_stats(engine: Any) -> list[dict[str, Any]]:
     """Collective. A dict for each stage, with the times of the last training step.
 
-    Of a stage's replicas, the busiest gives the figures, since the others wait for it.
+    Of a stage's replicas, the busiest gives the figures, since the others wait for it. In a ring, all that a rank
+    does counts as one stage.
     """
     if not hasattr(engine, "stages") or not hasattr(engine, "clock"):
         raise ZeroExtError(
@@ -44,10 +46,14 @@ def _gathered(rows: list[dict[str, Any]], group: comm.Group) -> list[dict[str, A
 def _own_rows(engine: Any) -> list[dict[str, Any]]:
     seconds = engine.clock.seconds()
     total, rows = sum(seconds.values()), []
-    for stage in engine.stages:
-        row = {"stage": stage.index, "rank": engine.global_rank, "layers": list(stage.layers)}
+    layers_of = {stage.index: list(stage.layers) for stage in engine.stages}
+    if is_ring := engine.schedule_name == RING:
+        layers_of = {engine.stage_id: [layer for layers in layers_of.values() for layer in layers]}
+    for index, layers in layers_of.items():
+        row = {"stage": index, "rank": engine.global_rank, "layers": layers}
+        own = [(activity, spent) for (activity, stage), spent in seconds.items() if is_ring or stage == index]
         for kind, activities in _KINDS.items():
-            row[f"{kind}_seconds"] = float(sum(seconds.get((activity, stage.index), 0) for activity in activities))
+            row[f"{kind}_seconds"] = float(sum(spent for activity, spent in own if activity in activities))
         rows.append(
             {**row, "busy_share": row["busy_seconds"] / total if total else 0.0, "peak_bytes": _peak_bytes(engine)}
         )
