@@ -51,6 +51,8 @@ def test_check_reads_a_file_as_editors_save_it(check):
         ({**GOOD, "train_batch_size": "32"}, [], "train_batch_size: .* Write 32 without the quotes"),
         ({**GOOD, "gradient_clipping": "1.0", "dump_state": "False"}, [], "(?s)gradient_clipping: .*dump_state: "),
         ({**GOOD, "optimizer": {"type": "Adam", "params": {"betas": [0.9, "9e-1"]}}}, [], r"params\.betas\[1\]: "),
+        ({**GOOD, "zero_ext": {"pipeline": {"schedule": "ring"}}}, [], 'needs "stages"'),
+        ({**GOOD, "zero_ext": {"pipeline": {"schedule": "ring", "stages": 2, "overlap": True}}}, [], "no effect"),
         ({"zero_ext": {}}, [], "DeepSpeed itself would refuse.*batch"),
         ('{"a": 1,\n"a": 2}', [], "'a' appears twice. DeepSpeed itself would refuse"),
         ('{"zero_ext": {\n"cache": [}}', [], "line 2"),
@@ -76,6 +78,16 @@ def test_schedule_compares_and_draws(command):
     assert status == 0 and re.search(r"1f1b +1\.333 +25\.0% +2 +2\n", out)
     assert "1f1b\n  rank 0 FF..BBFBB.BB\n  rank 1 .FBBFBBFBB..\n" in out
     assert "dualpipev needs at least 4 micro-batches" in out
+
+
+def test_the_ring_is_checked_and_drawn(check, command):
+    status, out, _ = check({**GOOD, "zero_ext": {"pipeline": {"schedule": "ring", "stages": 4}}}, "--replicas", 4)
+    assert (status, json.loads(out)["zero_ext"]["pipeline"]["schedule"]) == (0, "ring")
+    status, out, _ = command("schedule", "ring", "--ranks", 2, "--stages-per-rank", 3)
+    assert status == 0 and re.search(r"ring +1\.167 +14\.3% +2 +12\n", out)
+    assert "ring\n  rank 0 ababab.\n  rank 1 .ababab\n" in out
+    assert "1f1b\n  rank 0" in command("schedule", "ring", "1f1b")[1]
+    assert "one micro-batch for each rank" in command("schedule", "ring", "--micro-batches", 3)[2]
 
 
 def test_schedule_shortens_a_long_timeline_and_refuses_bad_input(command, monkeypatch):

@@ -51,7 +51,8 @@ def run(args: argparse.Namespace) -> int:
     )
     answers = {stages: _answer(args, cost, stages, width) for stages in depths}
     print(f"{args.model}: {parameters / 1e9:.2f} billion weights, all trained in {args.dtype} with a fused Adam.")
-    print("These are estimates. Under a memory budget, training measures the layers and plans again.\n")
+    print("These are estimates. Under a memory budget, training measures the layers and plans again.")
+    print("They are for train_batch and zero_ext.hf.Trainer. This command cannot plan the ring of other scripts.\n")
     fastest = min(plan.seconds for plan, _, _ in answers.values())
     rows = [("stages", "replicas", "schedule", "peak", "fits", "relative step time")]
     for stages, (plan, _, job) in answers.items():

@@ -99,6 +99,14 @@ class PipelineSettings(Section):
     memory_budget: Budget | None = None
     reduce: Annotated[ReduceMode, _one_of(get_args(ReduceMode))] | None = None
 
+    @model_validator(mode="after")
+    def _keys_suit_the_ring(self) -> "PipelineSettings":
+        if self.schedule == RING and self.stages is None:
+            raise ValueError('the ring schedule splits a Transformers model, and needs "stages", the number of ranks')
+        if self.schedule == RING and self.overlap:
+            raise ValueError('"overlap" has no effect under the ring schedule; remove it')
+        return self
+
 
 class CheckpointSettings(Section):
     enabled: Flag = True
