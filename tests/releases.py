@@ -13,20 +13,26 @@ from concurrent.futures import ThreadPoolExecutor
 
 from zero_ext import hf
 
+# The oldest Transformers refuses the newest of these. LLaMA-Factory 0.9.5 installs this Accelerate with it.
+BESIDE_OLDEST_HF = "accelerate==1.11.0 tokenizers==0.22.2 kernels<0.13 huggingface_hub<2 httpx<1 httpcore certifi"
 OLDEST = {
     "quick": ["deepspeed==0.18.9"],
-    "hf_releases": [f"{name}=={release}" for name, release in hf.OLDEST.items()],
+    "hf_releases": [f"{name}=={release}" for name, release in hf.OLDEST.items()] + BESIDE_OLDEST_HF.split(),
 }
 
 
 def passes_on(requirements, pytest_arguments):
     """The releases go in front of the installed ones, which supply their dependencies."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = os.path.join(temporary, "site-packages")  # by which the plugin tells libraries from a user's code
         install = ["pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder, *requirements]
         subprocess.run([sys.executable, "-m", *install], check=True)
         path = os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")]))
-        command = [sys.executable, "-m", "pytest", "--basetemp", os.path.join(folder, "tmp"), *pytest_arguments]
-        env = {**os.environ, "PYTHONPATH": path}
+        # The installed hub client names a pytest plugin that its older releases lack.
+        options = ["-p", "no:huggingface_hub", "--basetemp", os.path.join(temporary, "tmp")]
+        command = [sys.executable, "-m", "pytest", *options, *pytest_arguments]
+        # Older releases of kernels put local classes into every model, which then cannot be pickled.
+        env = {**os.environ, "PYTHONPATH": path, "USE_HUB_KERNELS": "0"}
         result = subprocess.run(command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     print(f"{' '.join(requirements)}\n{result.stdout}", flush=True)
     return result.returncode == 0

@@ -15,7 +15,7 @@ from zero_ext.errors import ZeroExtError
 
 __all__ = ["SFTTrainer", "Trainer", "from_pretrained", "iter_weights", "save_pretrained"]
 
-OLDEST = {"transformers": "5.26", "peft": "0.21.3", "trl": "1.17.1"}
+OLDEST = {"transformers": "5.6", "peft": "0.18.1", "trl": "1.17.1"}
 
 # Each name's module, and the packages that it needs beside Transformers.
 _HOMES: dict[str, tuple[str, tuple[str, ...]]] = {

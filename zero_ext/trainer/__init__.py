@@ -64,11 +64,11 @@ class Trainer(transformers.Trainer):
         with resume.scheduler_follows_groups(self):
             super()._load_optimizer_and_scheduler(*args, **kwargs)
 
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        # Once it is wrapped, set_epoch no longer reaches the sampler, which would repeat the first epoch's order.
-        if self._engines.stages and hasattr(dataloader, "set_epoch"):
-            dataloader.set_epoch(int(self.state.epoch))
-        return super().get_resumed_dataloader(dataloader, num_batches)
+    def _run_epoch(self, *, epoch: int, train_dataloader: Any, **kwargs: Any) -> Any:
+        # A resume wraps the loader. Then set_epoch no longer reaches the sampler, which would repeat the first order.
+        if self._engines.stages and hasattr(train_dataloader, "set_epoch"):
+            train_dataloader.set_epoch(epoch)
+        return super()._run_epoch(epoch=epoch, train_dataloader=train_dataloader, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """A pipeline runs all of a step's micro-batches in the last of these calls, which returns the step's loss."""

@@ -31,7 +31,7 @@ class TrainerObjective:
         """The engine takes the mean over its micro-batches, where the Trainer adds up those of a rank."""
         settings, num_items = self._settings, batch.pop(NUM_ITEMS, None)
         loss = self._loss_and_outputs(model, batch, num_items)[0]
-        is_scaled = settings.loss_is_scaled_for_ga
+        is_scaled = getattr(settings, "loss_is_scaled_for_ga", None)  # older releases lack it
         if is_scaled is None:
             is_counted = settings.model_accepts_loss_kwargs and num_items is not None
             is_scaled = is_counted or settings.compute_loss_func is not None
