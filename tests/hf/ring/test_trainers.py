@@ -47,7 +47,8 @@ def by_trl(folder, name, row, model=None, given=dict, evaluates=True, **changes)
 
     def make(stages):
         kind = getattr(trl, f"{name}Config")
-        args = arguments(folder / "out", stages, kind=kind, bf16=False, max_steps=2, warmup_steps=0, **changes)
+        zero = 3 if stages else 1  # under ZeRO-3's config, the model is loaded in shards and TRL gathers weights
+        args = arguments(folder / "out", stages, zero, kind=kind, bf16=False, max_steps=2, warmup_steps=0, **changes)
         transformers.set_seed(0)
         policy = (model or transformers.AutoModelForCausalLM.from_pretrained)(base)
         sets = {"train_dataset": data, "eval_dataset": data.select(range(4)) if evaluates else None}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from zero_ext import comm
@@ -27,6 +28,13 @@ _SCRATCH = 64 * 2**20
 def attach(engine: RingEngine) -> None:
     patches_of(engine.core).set(engine.core, "ring_weights", keeper := RingWeights(engine))
     spread.register(keeper.names, keeper)
+    if engine.config.get("zero_optimization", {}).get("stage") == 3:
+        # Code that goes by the config, as TRL's does, asks each weight whether it must be gathered.
+        for weight, name in keeper.names.items():
+            is_outer = name not in engine.core.module.layout.private
+            if not is_sharded(weight):
+                status = ZeroParamStatus.AVAILABLE if is_outer else ZeroParamStatus.NOT_AVAILABLE
+                patches_of(engine.core).set(weight, "ds_status", status)
 
 
 class RingWeights:
