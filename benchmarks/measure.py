@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import psutil
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
@@ -29,6 +30,16 @@ def everyones(value: Value) -> list[Value]:
 def worst(figures: Sequence[Value]) -> list[Value]:
     """The highest of each figure over the ranks."""
     return [max(column) for column in zip(*everyones(list(figures)), strict=True)]
+
+
+def bytes_sent(action: Callable[[], Any]) -> int:
+    """Through all network interfaces of the busiest node, so nothing else should use them meanwhile."""
+    dist.barrier()
+    before = psutil.net_io_counters().bytes_sent
+    dist.barrier()
+    action()
+    dist.barrier()
+    return worst([psutil.net_io_counters().bytes_sent - before])[0]
 
 
 def rotated(names: Sequence[Value], turn: int) -> list[Value]:

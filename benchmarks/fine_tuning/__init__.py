@@ -1,4 +1,4 @@
-"""Fine-tuning a Llama under ZeRO, under FSDP2, and as a pipeline with a range of memory budgets."""
+"""Fine-tuning a Llama under ZeRO, under FSDP2, under the ring, and as a pipeline with a range of memory budgets."""
 
 import functools
 import importlib.util
@@ -64,7 +64,7 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
 def _field(workload: Workload, multiples: tuple[float, ...]) -> list[Contender]:
     share = 16 * workload.weights / workload.stages
     budgets = [int(float(f"{multiple * share:.2g}")) for multiple in multiples]
-    return [*PEERS, *(Contender("zero_ext", budget=budget) for budget in (None, *reversed(budgets)))]
+    return [*PEERS, Contender("ring"), *(Contender("zero_ext", budget=budget) for budget in (None, *reversed(budgets)))]
 
 
 def _build_and_meter(contender: Contender, workload: Workload) -> tuple[Step, Row] | None:

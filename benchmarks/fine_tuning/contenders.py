@@ -1,5 +1,6 @@
 """The same optimizer step, with every target weighed alike, on each engine."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ _ZERO_3_LIMITS = {
     "stage3_param_persistence_threshold": 1e5,
 }
 _LARGE_MODEL = 8e9
+# A pipeline engine leaves its grid in a global, which engines without a pipeline would take for their own.
+_without_grid = overridden(groups, mpu=None)
 
 
 class Contender(NamedTuple):
@@ -39,6 +42,8 @@ class Contender(NamedTuple):
 
     @property
     def name(self) -> str:
+        if self.engine == "ring":
+            return "zero_ext ring"
         if self.engine == "zero_ext":
             return "zero_ext pipeline" + (f", {self.budget / 1e6:g} MB" if self.budget else "")
         engine = f"stock ZeRO-{self.zero_stage}" if self.zero_stage else "FSDP2"
@@ -48,20 +53,52 @@ class Contender(NamedTuple):
         return {"contender": self.name, **self._asdict()}
 
 
+class Learner(NamedTuple):
+    """What a data-parallel script drives. ``backward`` adds a loss's gradients, and ``update`` ends the step."""
+
+    model: Any
+    backward: Callable[[torch.Tensor], None]
+    update: Callable[[], None]
+
+
 def build(contender: Contender, workload: Workload) -> Step:
     model = workload.model().train()
     if contender.checkpointing:
         model.gradient_checkpointing_enable()
     if contender.engine == "zero_ext":
         return _pipeline(model, workload, contender.budget)
-    # A pipeline engine leaves its grid in a global, which engines without a pipeline would take for their own.
-    without_grid = overridden(groups, mpu=None)
-    with overridden(groups, mpu=None):
-        return without_grid(_zero(model, workload, contender)) if contender.zero_stage else _fsdp(model)
+    return functools.partial(_data_parallel, learner(contender, workload, model))
 
 
-def _optimizer(model: Any) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+def learner(contender: Contender, workload: Workload, model: Any, rate: float = 1e-3) -> Learner:
+    if contender.engine == "fsdp":
+        optimizer = _optimizer(_fully_sharded(model), rate)
+
+        def update() -> None:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), _CLIPPING)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        return Learner(model, torch.Tensor.backward, update)
+    engine = _engine(contender, workload, model, _optimizer(model, rate))
+
+    @_without_grid
+    def backward(loss: torch.Tensor) -> None:
+        engine.backward(loss * MICRO_BATCHES_PER_RANK)  # the engine takes their mean
+        engine.step()
+
+    return Learner(engine, backward, lambda: None)
+
+
+def frozen(contender: Contender, workload: Workload, model: Any) -> Any:
+    """A reference model. ZeRO-1 shards nothing of it."""
+    if contender.engine == "fsdp":
+        return _fully_sharded(model.requires_grad_(False), reshard_after_forward=True)
+    return model.to(accelerator_device()) if contender.zero_stage == 1 else _engine(contender, workload, model, None)
+
+
+def _optimizer(model: Any, rate: float = 1e-3) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
 
 
 def _config(micro_batches: int, zero_stage: int) -> dict[str, Any]:
@@ -84,45 +121,35 @@ def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
     return lambda batches: engine.train_batch(iter(batches[engine.grid.data_parallel_id :: replicas])).item()
 
 
-def _zero(model: Any, workload: Workload, contender: Contender) -> Step:
-    config = _config(MICRO_BATCHES_PER_RANK, contender.zero_stage)
+@_without_grid
+def _engine(contender: Contender, workload: Workload, model: Any, optimizer: Any) -> Any:
+    config = _config(MICRO_BATCHES_PER_RANK, contender.zero_stage or 1)
+    if contender.engine == "ring":
+        config["zero_ext"] = {"pipeline": {"stages": workload.stages, "schedule": "ring"}}
+        return zero_ext.initialize(model=model, optimizer=optimizer, config=config)[0]
     if contender.scaled:
         share = min(workload.weights / _LARGE_MODEL, 1)
         config["zero_optimization"] |= {key: round(limit * share) for key, limit in _ZERO_3_LIMITS.items()}
-    engine = deepspeed.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
-
-    def backward(loss: torch.Tensor) -> None:
-        engine.backward(loss * MICRO_BATCHES_PER_RANK)  # the engine takes their mean
-        engine.step()
-
-    return lambda batches: _data_parallel(engine, backward, batches)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
-def _fsdp(model: Any) -> Step:
+def _fully_sharded(model: Any, **options: Any) -> Any:
     try:
         mesh = init_device_mesh(accelerator_device().type, (dist.get_world_size(),))
         for module in (*model.model.layers, model):
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
     except (RuntimeError, NotImplementedError) as error:
         raise Skipped(f"It does not run here: {error}") from None
-    optimizer = _optimizer(model)
-
-    def step(batches: list[Batch]) -> float:
-        loss = _data_parallel(model, torch.Tensor.backward, batches)
-        torch.nn.utils.clip_grad_norm_(model.parameters(), _CLIPPING)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
-
-    return step
+    return model
 
 
-def _data_parallel(model: Any, backward: Callable[[torch.Tensor], None], batches: list[Batch]) -> float:
+def _data_parallel(learner: Learner, batches: list[Batch]) -> float:
     world, device, targets = dist.get_world_size(), accelerator_device(), targets_in(batches)
     total = torch.zeros((), device=device)
     for batch in batches[dist.get_rank() :: world]:
-        loss = model(**{key: value.to(device) for key, value in batch.items()}, num_items_in_batch=targets).loss
-        backward(loss * world)  # gradients are averaged over the ranks
+        loss = learner.model(**{key: value.to(device) for key, value in batch.items()}, num_items_in_batch=targets).loss
+        learner.backward(loss * world)  # gradients are averaged over the ranks
         total += loss.detach()
+    learner.update()
     dist.all_reduce(total)
     return total.item()

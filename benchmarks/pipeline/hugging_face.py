@@ -16,7 +16,7 @@ from benchmarks.pipeline import compare
 from benchmarks.pipeline.contenders import Contender, Step
 from benchmarks.suites import Row
 from zero_ext.comm import accelerator_device
-from zero_ext.pipe.plan.schedules import check_fit, placement_for
+from zero_ext.pipe.plan.schedules import RING, check_fit, placement_for
 
 MODEL = "distilbert/distilgpt2"
 LENGTH, LENGTH_ON_GPU, QUICK_LENGTH = 128, 1024, 15
@@ -46,6 +46,8 @@ def run(
     size = count, 1, min(length, getattr(shape, "max_position_embeddings", length))
     workload = FineTuning(model, loaded, torch.randint(shape.vocab_size, size, generator=torch.manual_seed(0)))
     field = [Contender("stock", name) for name in ZERO_STAGES]
+    if ranks <= shape.num_hidden_layers:
+        field.append(Contender("zero_ext", RING))
     for schedule in schedules or (["1f1b"] if quick else ["1f1b", "zb1p", "zbv"]):
         try:
             check_fit(schedule, placement := placement_for(schedule, ranks), count)
@@ -83,7 +85,8 @@ def _load(name: str) -> Any:
 def _build(contender: Contender, workload: FineTuning, count: int, loads_data: bool) -> Step:
     """The first step builds the engine, so that a meter counts the weights and the optimizer's state too."""
     ranks, is_split = dist.get_world_size(), contender.engine == "zero_ext"
-    rows = (workload.rows if is_split else workload.rows[dist.get_rank() :: ranks]).to(accelerator_device())
+    pools = is_split and contender.schedule != RING
+    rows = (workload.rows if pools else workload.rows[dist.get_rank() :: ranks]).to(accelerator_device())
     batches = [{"input_ids": tokens, "labels": tokens} for tokens in rows]
 
     @functools.cache
@@ -108,4 +111,4 @@ def _build(contender: Contender, workload: FineTuning, count: int, loads_data: b
         dist.all_reduce(total)
         return total / count
 
-    return (lambda: engine().train_batch(iter(batches))) if is_split else sharded_step
+    return (lambda: engine().train_batch(iter(batches))) if pools else sharded_step

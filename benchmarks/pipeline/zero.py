@@ -4,12 +4,11 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 import torch.distributed as dist
 
 from benchmarks import Skipped, events
-from benchmarks.measure import check_losses, on_gpu, take_turns, worst
+from benchmarks.measure import bytes_sent, check_losses, on_gpu, take_turns, worst
 from benchmarks.meters import metered, reset_peak, settle
 from benchmarks.pipeline import compare
 from benchmarks.pipeline.contenders import Contender, Step, build_engine, build_with_fsdp
@@ -61,18 +60,9 @@ def _compare(workload: Workload, count: int, rounds: int, tolerance: float) -> I
     for name, row in rows.items():
         ratios = {f"{kind}_ratio": row[f"{kind}_bytes"] / unsharded[f"{kind}_bytes"] for kind in ("state", "peak")}
         if row["engine"] == "zero_ext" and row["reduce"] and not on_gpu():  # NVLink has no counter here
-            ratios["traffic_ratio"] = _bytes_sent(steps[name], 4 * count) / _bytes_sent(steps[name], count)
+            longer, usual = (bytes_sent(functools.partial(steps[name], length)) for length in (4 * count, count))
+            ratios["traffic_ratio"] = longer / usual
         yield {**row, "micro_batches": count, **ratios, **compare.timing(name, seconds)}
-
-
-def _bytes_sent(step: Any, count: int) -> int:
-    """Through all network interfaces of the busiest node, so nothing else should use them meanwhile."""
-    dist.barrier()
-    before = psutil.net_io_counters().bytes_sent
-    dist.barrier()
-    step(count)
-    dist.barrier()
-    return worst([psutil.net_io_counters().bytes_sent - before])[0]
 
 
 def _build(workload: Workload, count: int, kind: str, stage: int | None, reduce: str | None) -> tuple[Step, Any]:

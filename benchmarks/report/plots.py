@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from benchmarks.report.tables import heading, where
 from benchmarks.suites import Row
 
-COLOURS = {"zero_ext": "#1d6fb8", "stock": "#8a8f98", "torch": "#e08a2e", "fsdp": "#e08a2e"}
+COLOURS = {"zero_ext": "#1d6fb8", "ring": "#1f9d8b", "stock": "#8a8f98", "torch": "#e08a2e", "fsdp": "#e08a2e"}
 _OTHER_COLOUR = "#c4c8ce"
 _MEGABYTES = 1e-6
 
@@ -23,6 +23,7 @@ _PANELS = {
     "depth": [_PEAK],
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
     "hugging_face": [_PEAK, _STEP],
+    "post_training": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
     "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
     "chunked_loss": [_PEAK, _STEP],
     "weights": [("peak_bytes", "rise of host memory (MB)", _MEGABYTES)],
@@ -101,6 +102,7 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
         rows, ours = sorted(rows, key=lambda row: row["budget"] or float("inf")), engine == "zero_ext"
         peaks, seconds = [row["peak_bytes"] * _MEGABYTES for row in rows], [row["ms"] / 1e3 for row in rows]
         label = {"zero_ext": "zero_ext pipeline, by memory budget", "stock": "stock DeepSpeed", "fsdp": "PyTorch"}
+        label["ring"] = "zero_ext, by config alone"
         axes.plot(peaks, seconds, "o-" if ours else "s", color=COLOURS[engine], label=label[engine])
         for index, (row, peak, time) in enumerate(zip(rows, peaks, seconds, strict=True)):
             axes.vlines(peak, *(each / 1e3 for each in row["ms_quartiles"]), color=COLOURS[engine], linewidth=1)
@@ -112,7 +114,7 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
             axes.annotate(name, (peak, time), offset, textcoords="offset points", ha=place, va="center", fontsize=9)
     axes.margins(x=0.15, y=0.15)
     axes.set(xlabel="peak tensor memory on the worst rank (MB)", ylabel="step time (s)", ylim=(0, None))
-    axes.legend(loc="lower center", ncols=3, fontsize=9)
+    axes.legend(loc="lower center", ncols=2, fontsize=9)
     axes.spines[["top", "right"]].set_visible(False)
     caption = f"Lower and further left is better. {' '.join(result['notes'][:1])} {where(result['setting'])}"
     figure.supxlabel(textwrap.fill(caption, 130), fontsize=8, parse_math=False)

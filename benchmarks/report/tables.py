@@ -55,6 +55,13 @@ COLUMNS = {
     ),
     "hugging_face": (*_WHO, _COUNT, *_PEAK, _HELD, *_TIME),
     "fine_tuning": (*_WHO, *_PEAK, *_TIME),
+    "post_training": (
+        *_WHO,
+        *_PEAK,
+        Column("Sent (MB)", "sent_bytes", _megabytes),
+        *_TIME,
+        Column("Tokens a second", "tokens_per_second", "{:.0f}".format),
+    ),
     "chunked_loss": (*_WHO, *_PEAK, *_TIME),
     "weights": (
         *_WHO,

@@ -70,13 +70,31 @@ def _fine_tuning(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
         yield _at_most(f"peak over the budget, {row['contender']}", row["peak_bytes"] / row["budget"], 1)
     if result["quick"] or (setting["ranks"], setting["device"]) != (2, "cpu"):
         return
-    link = setting["link"] and bits_per_second(setting["link"])
+    for row in _where(rows, engine="ring"):
+        yield from _against_zero_3("the ring's", row, 1, setting)
     for row in _where(rows, engine="zero_ext", budget=None):
-        yield _at_most("the pipeline's peak over ZeRO-3's", row["peak_ratio"], 0.75)
-        if speedup := {(1, None): 1.4, (2, 10**9): 2.3}.get((setting["nodes"], link)):
-            yield _at_most("the pipeline's step time over ZeRO-3's", row["time_ratio"], round(1 / speedup, 3))
+        yield from _against_zero_3("the pipeline's", row, 0.75, setting)
     for row in budgeted[-1:]:
         yield _at_most(f"step time over ZeRO-1's with checkpointing, {row['contender']}", row["over_checkpointing"], 1)
+
+
+def _against_zero_3(whose: str, row: Row, peak: float, setting: dict[str, Any]) -> Iterator[Target]:
+    yield _at_most(f"{whose} peak over ZeRO-3's", row["peak_ratio"], peak)
+    link = setting["link"] and bits_per_second(setting["link"])
+    if speedup := {(1, None): 1.4, (2, 10**9): 2.3}.get((setting["nodes"], link)):
+        yield _at_most(f"{whose} step time over ZeRO-3's", row["time_ratio"], round(1 / speedup, 3))
+
+
+def _post_training(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    if result["quick"] or (result["setting"]["ranks"], result["setting"]["device"]) != (2, "cpu"):
+        return
+    (dpo, grpo), scaled = _where(rows, engine="ring"), _where(rows, scaled=True)[-1]
+    yield _at_most("DPO: the ring's bytes over ZeRO-3's", dpo["sent_ratio"], 0.2)
+    yield from _against_zero_3("DPO: the ring's", dpo, 1, result["setting"])
+    yield _at_most("GRPO: the ring's peak over ZeRO-3's", grpo["peak_ratio"], 1)
+    yield _at_most("GRPO: the ring's step time over ZeRO-3's", grpo["time_ratio"], 1)
+    yield _at_most("GRPO: the ring's bytes over the scaled ZeRO-3's", grpo["sent_bytes"] / scaled["sent_bytes"], 0.05)
+    yield _at_most("GRPO: the ring's step time over the scaled ZeRO-3's", grpo["ms"] / scaled["ms"], 0.2)
 
 
 def _chunked_loss(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
@@ -103,6 +121,7 @@ def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
 
 _RULES = {
     "fine_tuning": _fine_tuning,
+    "post_training": _post_training,
     "chunked_loss": _chunked_loss,
     "speed": _speed,
     "memory": _memory,

@@ -180,7 +180,12 @@ def from_folder(folder):
 def test_a_hugging_face_model(tmp_path):
     pytest.importorskip("transformers")
     result = run_ranks(2, from_folder, str(tmp_path))[0]
-    assert [row["contender"] for row in result["rows"]] == ["stock ZeRO-3", "stock ZeRO-1", "zero_ext 1f1b"]
+    assert [row["contender"] for row in result["rows"]] == [
+        "stock ZeRO-3",
+        "stock ZeRO-1",
+        "zero_ext ring",
+        "zero_ext 1f1b",
+    ]
     assert all(row["losses"][1] < row["losses"][0] and row["peak_bytes"] and row["ms"] for row in result["rows"])
     assert_reported(tmp_path, {"hugging_face": result})
 

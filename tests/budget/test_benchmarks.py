@@ -22,10 +22,11 @@ def test_every_contender_trains_alike_and_a_budget_that_is_too_small_is_left_out
     suites = run_ranks(2, both_suites)[0]
     rows = suites["fine_tuning"]["rows"]
     peaks = {row["contender"]: row["peak_bytes"] for row in rows}
-    assert list(peaks)[:-2] == [peer.name for peer in fine_tuning.PEERS] and len(peaks) == 9
+    assert list(peaks)[:-3] == [peer.name for peer in fine_tuning.PEERS] and len(peaks) == 10
     assert peaks["stock ZeRO-3, scaled"] < peaks["stock ZeRO-3"] and peaks["FSDP2, checkpointing"] < peaks["FSDP2"]
     state = rows[-1]["budget"] / 2  # a rank's even share of the weights, their gradients and Adam's moments
     assert all(0.9 * state < peak < 4 * state for peak in peaks.values()), peaks
+    assert peaks["zero_ext ring"] < peaks["stock ZeRO-3"]
     assert rows[-1]["peak_bytes"] < rows[-1]["budget"]
     assert suites["chunked_loss"]["rows"][1]["peak_ratio"] < 0.5
     assert_reported(tmp_path, suites)
