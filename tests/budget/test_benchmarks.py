@@ -19,7 +19,7 @@ def both_suites():
 
 
 def test_every_contender_trains_alike_and_a_budget_that_is_too_small_is_left_out(tmp_path):
-    suites = run_ranks(2, both_suites)[0]
+    suites = run_ranks(2, both_suites, timeout=300)[0]
     rows = suites["fine_tuning"]["rows"]
     peaks = {row["contender"]: row["peak_bytes"] for row in rows}
     assert list(peaks)[:-3] == [peer.name for peer in fine_tuning.PEERS] and len(peaks) == 10
