@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from torch import nn
 
 from zero_ext.errors import ZeroExtError
@@ -38,6 +39,20 @@ def has_adapters(model: nn.Module) -> bool:
 def base_of(model: Any) -> Any:
     """The Transformers model within a PEFT wrapper."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def within(model: Any) -> Any:
+    """The one Transformers model, or PEFT wrapper, in a module of the script's own. Anything else stays as it is."""
+    found = set(_outermost_models(model)) if isinstance(model, nn.Module) else set()
+    return found.pop() if len(found) == 1 else model
+
+
+def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(base_of(module), transformers.PreTrainedModel):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost_models(child)
 
 
 def model_pieces(model: Any) -> tuple[list[Piece], bool]:

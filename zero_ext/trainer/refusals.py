@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zero_ext.errors import ConfigError
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 
 _ARGUMENTS = {
     "auto_find_batch_size": "Set zero_ext.pipeline.memory_budget instead",
@@ -19,6 +19,8 @@ def need_of_ring(trainer: Any) -> str | None:
     """What keeps the ranks from pooling their batches, so that each must call the model itself."""
     if getattr(trainer.compute_loss, "__func__", None) is not type(trainer)._stock_loss:
         return f"{type(trainer).__name__}'s own compute_loss"
+    if within(trainer.model) is not trainer.model:
+        return "A module around the Transformers model"
     base = base_of(trainer.model)
     if getattr(getattr(base, "config", None), "is_encoder_decoder", False):
         return "An encoder-decoder"

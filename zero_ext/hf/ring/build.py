@@ -13,7 +13,7 @@ from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf.deferred import Deferred
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import trial
 from zero_ext.hf.ring.module import Layout, RingModule
 from zero_ext.hf.ring.outer import OuterWeights, slices_of
@@ -39,7 +39,7 @@ def ring_arguments(
         comm.Failures(comm.world("splitting the model"), "Splitting the model"),
     )
     with failures.together():
-        checks.check_arguments(arguments, settings)
+        checks.check_arguments(arguments, settings, is_ring=True)
         core_config, core_settings = _for_core(config, settings, replicas)
         parsed = checks.parse(core_config, replicas)
         checks.check_setup(core_config, parsed, core_settings, Placement(ranks))
@@ -65,7 +65,7 @@ def ring_arguments(
         held = {tensor: name for tensor, name in names.items() if tensor in mine}
         to_device.place(model, held, set(outer.values()), parsed, device, dtype)
     earlier.remember(model, private, RING, Placement(ranks), chunks)
-    base_of(model)._kernels_device = device  # or Transformers would pick kernels for the first parameter's
+    base_of(within(model))._kernels_device = device  # or Transformers would pick kernels for the first parameter's
 
     optimizer = arguments.get("optimizer")
     trained = {name: w for name, w in outer.items() if w.requires_grad and (optimizer or parsed.optimizer_name)}

@@ -13,7 +13,7 @@ from deepspeed.runtime.torch_autocast import autocast_if_enabled
 from zero_ext import comm
 from zero_ext.checkpoint.scheduler import loaded_groups
 from zero_ext.errors import CheckpointError, ZeroExtError
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import generation
 from zero_ext.hf.ring.budget import ledger
 from zero_ext.hf.ring.calls import Ring
@@ -30,7 +30,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
     def __init__(self, core: RingCore, config: Mapping[str, Any]) -> None:
         torch.nn.Module.__init__(self)
         model, layout, size = core.module.model, core.module.layout, dist.get_world_size()
-        self._modules["module"], base = model, base_of(model)
+        self._modules["module"], base = model, base_of(within(model))
         head = base.get_output_embeddings()
         vars(self).update(
             core=core,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.split.anatomy import SplitError, caller_of, find_layers, outermost_lists
 
 
@@ -18,7 +18,7 @@ class Stack(NamedTuple):
 
 
 def stacks_of(model: Any) -> list[Stack]:
-    base = base_of(model)
+    base = base_of(within(model))
     lists = [find_layers(model, base)]
     if getattr(base.config, "is_encoder_decoder", False):
         in_encoder = set(base.get_encoder().modules())

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import messages
 from zero_ext.hf.ring.stacks import Stack, stacks_of
 from zero_ext.hf.split.absent import METADATA, name_of
@@ -28,6 +28,7 @@ def private_tensors(model: Any, device: torch.device, dtype: torch.dtype | None)
     """By name, the parameters and buffers that one layer alone uses, each with the number of that layer."""
     twin = scratch_copy(model, device, dtype)
     trial, patches = _Trial(twin), Patches()
+    inner = within(twin)  # what a module around it takes is unknown, and all of its own tensors are outer
     for stack in stacks_of(twin):
         patches.wrap(stack.caller, "forward", functools.partial(trial.call_stack, stack))
         for number, layer in zip(stack.numbers, stack.layers, strict=True):
@@ -37,7 +38,7 @@ def private_tensors(model: Any, device: torch.device, dtype: torch.dtype | None)
     try:
         with seeded(0), torch.no_grad(), trial:
             for training, length in ((False, 12), (True, 10)):  # LayerDrop skips layers in training
-                twin.train(training)(**trial.noted(_batch(base_of(twin), length, device)))
+                inner.train(training)(**trial.noted(_batch(base_of(inner), length, device)))
     finally:
         patches.undo()
     if not trial.called:

@@ -17,7 +17,7 @@ class RingView(SplitModelView):
         self._slices = {parameter: part for part, parameter in engine.module.outer.own.values()}
 
     def state(self) -> dict[str, Any]:
-        state = self.module.state_dict(keep_vars=True)
+        state = torch.nn.Module.state_dict(self.module, keep_vars=True)  # a wrapper's own may rename or leave out
         for name in [name for name, value in state.items() if getattr(value, "is_meta", False)]:
             del state[name]
         return state

@@ -13,16 +13,21 @@ from deepspeed.runtime.config import DeepSpeedConfig
 
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.hf.pieces import base_of
+from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.split import absent, earlier
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.pipe import support
 from zero_ext.pipe.plan.schedules import Placement
 
 
-def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
+def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is_ring: bool = False) -> None:
     model = arguments["model"]
-    if not isinstance(base_of(model), transformers.PreTrainedModel):
+    if within(model) is not model and not is_ring:
+        raise ConfigError(
+            f"The model is a {type(model).__name__} around a Transformers model, which only the ring splits. "
+            'Set "schedule": "ring" in zero_ext.pipeline, or pass the Transformers model itself.'
+        )
+    if not isinstance(base_of(within(model)), transformers.PreTrainedModel):
         raise ConfigError(
             f"zero_ext.pipeline.stages splits a Transformers model or a PEFT wrapper of one, and the model is a "
             f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."

@@ -47,7 +47,8 @@ def listing() -> Iterator[None]:
 
 
 def _absent(module: nn.Module) -> list[torch.Tensor]:
-    return [tensor for tensor in module.state_dict(keep_vars=True).values() if getattr(tensor, "is_meta", False)]
+    state = nn.Module.state_dict(module, keep_vars=True)  # a wrapper's own may leave the layers out
+    return [tensor for tensor in state.values() if getattr(tensor, "is_meta", False)]
 
 
 def _refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
