@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import importlib.metadata
 import io
 import json
 import os
@@ -239,7 +240,8 @@ def test_prompts_shared_folders_own_saves_and_one_rank_alone(tmp_path):
     check_prompts(tmp_path / "sharded", zero=3)
     recomputed = {"gradient_accumulation_steps": 4, "pipeline": {"activation_checkpoint_interval": 1}}
     check_prompts(tmp_path / "split", zero=2, stages=2, schedule="zbv", **recomputed)
-    check_one_folder_for_adapter_and_model(tmp_path, stages=2)
+    if not importlib.metadata.version("peft").startswith("0.18."):  # with which Transformers loads no adapter's folder
+        check_one_folder_for_adapter_and_model(tmp_path, stages=2)
     check_own_saves(tmp_path, build)
     check_own_saves(tmp_path, lambda: with_lora(build(), modules_to_save=["lm_head"]))
     check_rank_0_alone(tmp_path)
