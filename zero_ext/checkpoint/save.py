@@ -170,7 +170,7 @@ def finish_pending_save(writer: Any, patience: float | None = None) -> None:
 
 def finish_at_exit(writer: Any) -> None:
     """Python waits at exit for the decoupled writer's process, which would wait for more work for ever."""
-    if writer.is_decoupled():
+    if writer is not None and writer.is_decoupled():  # a ZeRO-3 engine with no optimizer has none
         # A process that multiprocessing started runs no atexit. A Finalize runs once, and never in a forked child.
         atexit.register(multiprocessing.util.Finalize(None, _close, (weakref.ref(writer),), exitpriority=100))
 
