@@ -123,6 +123,7 @@ NAMES: dict[str, dict[str, str]] = {
         "deepspeed.runtime.reflow.reflow_stage3": "_wait_for_pending_state_updates",
         "torch._C": "_host_emptyCache",
         "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
+        "trl.trainer.utils": "_CHUNKED_LOGPROB_CHUNK_SIZE",
         "trl.models.utils": "_unwrap_model_for_generation",
         "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",

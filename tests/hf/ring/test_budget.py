@@ -15,6 +15,7 @@ from tests.hf.ring.test_training import adam, against_reference, checkpointed, t
 from tests.hf.split.support import case, everyones, zero
 from tests.hf.split.tiny_models import WORDS, tiny
 from zero_ext.config.sizes import parse_bytes
+from zero_ext.hf.ring.budget import ledger
 
 llama = partial(tiny, "llama", depth=6, intermediate_size=256)
 
@@ -35,6 +36,11 @@ def peak_of(action, *engines):
     held = [zero_ext.memory_stats(engine) for engine in engines]
     before = sum(stats[f"{kind}_bytes"] for stats in held for kind in ("parameters", "gradients", "optimizer_state"))
     return max(everyones(before + allocations(action).peak))
+
+
+def destroy_rings():
+    for budget in ledger.in_use():
+        budget.core.destroy()
 
 
 def count_runs(engine):
@@ -103,9 +109,27 @@ def test_dropping_activations_changes_no_update():
             assert_trains_alike(make, data=partial(rows, length=16), memory_budget="9GB", **options).destroy()
 
 
+@on_ranks(4, timeout=240)
+def test_replicas_train_alike_under_the_named_budget():
+    def trains(stage, budget):
+        config = zero(stage)
+        config["zero_optimization"]["reduce_bucket_size"] = 1e4
+        return assert_trains_alike(partial(llama, depth=4), config, rows, memory_budget=budget)
+
+    for stage in (2, 3):
+        with case(f"ZeRO-{stage}"):
+            least, _ = named_budget(partial(trains, stage, "100kB"))
+            destroy_rings()
+            trains(stage, least + 1_500_000).destroy()  # which keeps some of the layers
+
+
 @on_ranks(2, timeout=240)
 def test_a_refusal_changes_no_weight_and_reaches_every_rank():
-    engine = ring(model := llama(), optimizer=adam, memory_budget=["1GB", "8MB"])
+    model = llama()
+    for key, value in {"memory_budget": ["1GB"] * 3, "reduce": "step", "overlap": True}.items():
+        with pytest.raises(zero_ext.ConfigError, match=f"pipeline.{key} has (3 sizes|no effect)"):
+            ring(model, zero(2), **{key: value})
+    engine = ring(model, optimizer=adam, memory_budget=["1GB", "8MB"])
     before, long = weights_of(model), own_batches(0, partial(rows, length=16 if dist.get_rank() else 512))
     with pytest.raises(zero_ext.ConfigError, match=r"\[.*\]\. Pipeline rank 1 may use 8 MB"):
         step_ring(engine, long)
@@ -133,6 +157,24 @@ def test_generate_is_refused_before_it_starts_with_a_batch_size_that_fits():
             assert 0.7 * budget < (peak := peak_of(partial(generate, prompts[:size]), engine)) <= budget, (size, peak)
             named_budget(partial(generate, prompts[: size + 1]))
     engine.destroy()
+
+
+@on_ranks(2, timeout=240)
+def test_a_small_budget_narrows_trl_s_tiles_while_its_engine_lives():
+    utils, batch = pytest.importorskip("trl.trainer.utils"), own_batches()[0]
+    utils.add_fused_lm_head(model := llama(vocab_size=3000))
+    whole = llama(vocab_size=3000)(**batch).loss
+    engine = ring(model, optimizer=None, memory_budget="100MB")
+    losses = []
+
+    def call():
+        losses.append(engine(**batch, fused_lm_head=True).loss.detach())
+
+    narrow = allocations(call).peak
+    engine.destroy()
+    engine = ring(model, optimizer=None)
+    assert narrow < allocations(call).peak / 2
+    torch.testing.assert_close(losses, [whole.detach()] * 2)
 
 
 @on_ranks(2, timeout=240)

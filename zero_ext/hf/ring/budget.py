@@ -7,6 +7,7 @@ activations in the room that such a pass left, and drops the oldest when there i
 
 import json
 import math
+import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 _STRETCH = 1.1  # a pass that is this much larger than a metered one is metered itself
 _REMEMBERED_PASSES = 128
+_TRL_BUDGET_PER_COLUMN = 16 * 4096 * 4  # so that a tile of 4,096 rows in fp32 takes a sixteenth of the budget
 
 Demand = Counter[Any]  # the figures of a pass's calls. Its memory does not fall when one of them grows.
 
@@ -132,11 +134,18 @@ class RingBudget:
             weights, training = setting.state_of(core)
             planned = footprint(weights, training._replace(kept_whole=kept_whole), core.reduce_mode)
             self._state, self._update = planned.resident - weights.at_rest, planned.at_step
+        if not ledger.in_use():  # what destroyed engines have left is not held against this one
+            ledger.end_pass()
+            ledger.worst = 0
         ledger.budgets.add(self)
 
     def attach(self, patches: Patches) -> None:
         for module in {base_of(self._model), *(stack.caller for stack in self._ring.stacks)}:
             patches.wrap(module, "forward", self._around_call)
+        # TRL's trainers compute log-probabilities in tiles of a fixed size, with several temporaries of each.
+        trl, columns = sys.modules.get("trl.trainer.utils"), int(min(self._budgets) / _TRL_BUDGET_PER_COLUMN)
+        if getattr(trl, "_CHUNKED_LOGPROB_CHUNK_SIZE", 0) > (columns := max(columns // 1024, 1) * 1024):
+            patches.set(trl, "_CHUNKED_LOGPROB_CHUNK_SIZE", columns)
 
     def held(self) -> int:
         """Between passes, with the optimizer's state even before the first step has made it."""
@@ -185,11 +194,11 @@ class RingBudget:
             self.core.drop_gradients()
             raise
 
-    def check(self, peak: float, where: str, advice: str) -> None:
-        """Collective over the job. Raises on every rank if ``peak`` is too much for one."""
+    def check(self, peak: float, where: str, advice: str, share: float = 1.0) -> None:
+        """Collective over the job. Raises on every rank if one's ``peak`` exceeds that ``share`` of its budget."""
         ranks = range(self.core.num_stages)
         peaks = self._ring.world.max(*(math.ceil(peak) * (rank == self.core.stage_id) for rank in ranks))
-        if any(peak > budget * USABLE for peak, budget in zip(peaks, self._budgets, strict=True)):
+        if any(peak > budget * share for peak, budget in zip(peaks, self._budgets, strict=True)):
             raise ConfigError(f"{report.refusal_of_peaks(peaks, self._budgets, where)} {advice}")
 
     def exchange(self, figures: Any) -> list[Any]:

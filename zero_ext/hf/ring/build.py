@@ -21,6 +21,7 @@ from zero_ext.hf.ring.stacks import stacks_of
 from zero_ext.hf.split import absent, checks, earlier, to_device
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.pipe import stock
+from zero_ext.pipe.budget import setting
 from zero_ext.pipe.plan.ring import owners_of
 from zero_ext.pipe.plan.schedules import RING, Placement
 
@@ -83,16 +84,18 @@ def _for_core(
     given, core = checks.parse(config, dist.get_world_size()), copy.deepcopy(dict(config))
     count = given.gradient_accumulation_steps * (settings.stages or 1)
     core.update(zip(_BATCH_KEYS, (given.train_batch_size, given.train_micro_batch_size_per_gpu, count), strict=True))
-    zero, reduce = given.zero_config, settings.reduce
+    zero = given.zero_config
     offloads = [part is not None and part.device != "none" for part in (zero.offload_param, zero.offload_optimizer)]
     if replicas == 1 and not offloads[0] and zero.stage:
         # There is nobody to shard with. In fp32 on the device, ZeRO would only add a copy of the weights.
         needs_masters = offloads[1] or stock.engine_dtype(given) is not None
         core["zero_optimization"] = {**core["zero_optimization"], "stage": 1} if needs_masters else {"stage": 0}
-        reduce = None
+    if settings.reduce and replicas == 1:
+        raise ConfigError("zero_ext.pipeline.reduce has no effect on a ring with a single replica. Remove it.")
+    setting.budgets_of(settings, settings.stages or 1)
     if settings.overlap:
         raise ConfigError("zero_ext.pipeline.overlap has no effect under the ring schedule. Remove it.")
-    return core, settings.model_copy(update={"schedule": None, "reduce": reduce})
+    return core, settings.model_copy(update={"schedule": None})
 
 
 def _without_config(args: Any) -> Any:

@@ -24,6 +24,7 @@ class RingCore(PipelineEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.measures_gradient_norm = True
+        self.settings: PipelineSettings = kwargs["settings"]
         self.own_layers = {stage.index: stage for stage in self.stages if isinstance(stage, OwnLayer)}
         self._outer, self._stash = self.module.outer, GradientStash(self.get_data_types()[1])
         self._whole = [
@@ -41,10 +42,6 @@ class RingCore(PipelineEngine):
     @property
     def wiring(self) -> Wiring:
         return self._wiring
-
-    @property
-    def settings(self) -> PipelineSettings:
-        return self._settings
 
     def stashed_gradients(self) -> list[torch.Tensor]:
         return [*self._stash.sums.values(), *(self._sharded.stash.sums.values() if self._sharded else ())]

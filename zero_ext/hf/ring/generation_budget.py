@@ -14,6 +14,7 @@ from zero_ext.hf.ring import cache
 from zero_ext.hf.ring.budget import RingBudget, ledger
 from zero_ext.hf.split.values import Arguments
 from zero_ext.pipe.budget.meter import ByteMeter, size_of
+from zero_ext.pipe.budget.planner.search import USABLE
 from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 
 _DEFAULT_NEW_TOKENS = 20  # Transformers'
@@ -67,7 +68,7 @@ class GenerationBudget:
         advice = "Shorten the prompts or lower max_new_tokens, since not even one prompt on each rank would fit."
         if fitting:
             advice = f"With these lengths, a batch size of {fitting} on each rank would fit."
-        self._budget.check(peak(len(sizes)), " by this call of generate", advice)
+        self._budget.check(peak(len(sizes)), " by this call of generate", advice, USABLE)
 
     def _job(self, prompts: Any, options: dict[str, Any]) -> _Job:
         configs = options.get("generation_config"), self._model.generation_config
