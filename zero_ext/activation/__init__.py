@@ -107,12 +107,7 @@ def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args
             from zero_ext.activation import parts, splitting
 
             results = parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config or {})
-            results = splitting.for_the_script(results, given, config or {})
-            if "core" in vars(results[0]):
-                from zero_ext.hf.ring import gathering
-
-                gathering.attach(results[0])
-            return results
+            return splitting.for_the_script(results, given, config or {})
         if without_section is WithoutSection.STOCK_WITH_WARNING:
             warn(
                 f'the config that reached DeepSpeed has no "{SECTION}" section, so this engine is stock. Add '

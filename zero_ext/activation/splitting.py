@@ -60,13 +60,14 @@ def for_the_script(results: Any, arguments: Mapping[str, Any], config: Mapping[s
     core, optimizer, _, scheduler = results
     if getattr(core, "schedule_name", None) != RING:
         return results
-    from zero_ext.hf.ring import frameworks
+    from zero_ext.hf.ring import frameworks, gathering
     from zero_ext.hf.ring.engine import RingEngine
 
     framework_patches.undo()  # a framework may have been imported since the last ring
     frameworks.adapt(framework_patches)
     engine, core.collate_fn = RingEngine(core, config), arguments.get("collate_fn")
     steps.observe_calls(engine, core, steps.observer_of(core))
+    gathering.attach(engine)
     if (data := arguments.get("training_data")) is not None:
         engine.training_dataloader = engine.deepspeed_io(data)
     return engine, optimizer, engine.training_dataloader, scheduler

@@ -111,7 +111,8 @@ class _Load:
 
     def __init__(self, view: ModelView, folder: str, options: LoadOptions) -> None:
         self._view, self._options, self._engine, writer = view, options, view.engine, view.engine.checkpoint_engine
-        self._is_torch_format = type(writer).__name__ in _TORCH_FORMAT_WRITERS
+        # Under ZeRO-3, an engine without an optimizer has no writer.
+        self._is_torch_format = writer is None or type(writer).__name__ in _TORCH_FORMAT_WRITERS
         self._files = Files(folder, None if self._is_torch_format else lambda path: writer.load(path, "cpu"))
         self._replica = dist.get_rank(view.engine.seq_data_parallel_group)
         self._checkpoint = SavedCheckpoint(self._files, view.label, self._replica)

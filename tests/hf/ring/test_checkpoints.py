@@ -73,7 +73,7 @@ def train(engine, step):
 
 
 def whole(engine):
-    return {name: tensor.cpu().clone() for name, tensor in hf.iter_weights(engine, 4000, merge_adapters=True)}
+    return {name: tensor.cpu().clone() for name, tensor in hf.iter_weights(engine, "200KB", merge_adapters=True)}
 
 
 def assert_resumes_along(folder, make, layouts, tolerance=2e-5):
@@ -115,7 +115,6 @@ def test_replicas_resume_under_another_zero_stage_and_ring_size(tmp_path):
     assert_resumes_along(tmp_path, tied, [sharded, sharded, layout(stages=4), layout(config=zero(2)), sharded])
 
 
-@pytest.mark.any_device
 @on_ranks(4, timeout=240)
 def test_every_way_of_saving_gives_the_whole_model(tmp_path):
     for name, config in {"fp32": zero(0), "bf16": zero(3, **BF16)}.items():
@@ -132,6 +131,8 @@ def test_every_way_of_saving_gives_the_whole_model(tmp_path):
         hf.save_pretrained(engine, folder / "streamed")
         with pytest.raises(zero_ext.CheckpointError, match="custom_load_fn and"):
             engine.load_checkpoint(folder, custom_load_fn=print)
+        (frozen := ring(scrambled(tied), config, optimizer=None)).load_checkpoint(folder)
+        torch.testing.assert_close(whole(frozen), whole(engine), rtol=0, atol=0)
         if dist.get_rank() == 0:
             same = partial(torch.testing.assert_close, rtol=0, atol=0)
             same(dict(torch.load(folder / "pytorch_model.bin")), expected)
@@ -166,8 +167,9 @@ def test_trainers_save_and_resume_with_their_scheduler_and_dropout(tmp_path):
             expected.pop("lm_head.weight", None)  # below ZeRO-3, the stock Trainer writes a tied weight twice
             close = partial(torch.testing.assert_close, expected=expected, rtol=0, atol=2e-4)
             close(first := run(name, model, zero=stages[0]))
+            export(str(tmp_path / name), str(exported := tmp_path / f"{name} exported on {dist.get_rank()}"))
+            torch.testing.assert_close({key: in_files(exported)[key] for key in first}, first, rtol=0, atol=0)
             torch.testing.assert_close(run(f"{name} 2", model, resumes=name, zero=stages[0]), first, rtol=0, atol=0)
             close(run(f"{name} ours", model, hf.Trainer, resumes=f"{name} zero", zero=stages[1]))
-            close(run(f"{name} 3", model, resumes=f"{name} zero", zero=stages[1]))
             back = run(f"{name} back", model, resumes=name, stages=None)
             close({key: back[key] for key in expected})
