@@ -106,7 +106,7 @@ NAMES: dict[str, dict[str, str]] = {
         "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
         "transformers.utils.output_capturing": "_active_collector",
     },
-    "accelerate": {"transformers:Trainer": "_load_optimizer_and_scheduler _prepare_inputs _save"},
+    "accelerate": {"transformers:Trainer": "_load_optimizer_and_scheduler _prepare_inputs _run_epoch _save"},
     "peft": {},
     "trl": {"trl:SFTTrainer": "_total_train_tokens"},
     # Only some releases or builds have these, and the code does without.
