@@ -145,7 +145,7 @@ class _Substitution:
     def arguments(self, model: nn.Module, optimizer: Any, parameters: Any) -> dict[str, Any]:
         if isinstance(optimizer, torch.optim.Optimizer):
             return {"optimizer": self._in_optimizer(optimizer), "model_parameters": None}
-        given = list(model.parameters() if parameters is None else parameters)
+        given: list[Any] = list(model.parameters() if parameters is None else parameters)
         if optimizer is not None:
             make: Callable[[Any], Any] = optimizer
             return {"optimizer": self._in_optimizer(make(given)), "model_parameters": None}
@@ -157,7 +157,7 @@ class _Substitution:
         for group in optimizer.param_groups:
             group["params"] = self._of_all(group["params"])
         for weight in self._weights.intersection(optimizer.state):
-            state: Any = optimizer.state.pop(weight)
+            state = optimizer.state.pop(weight)
             if weight in self._own:
                 part, parameter = self._own[weight]
                 whole = [key for key, value in state.items() if getattr(value, "shape", None) == weight.shape]

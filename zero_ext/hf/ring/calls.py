@@ -48,13 +48,13 @@ class Ring:
         self.backward_waves = 0
         self._call: _Call | None = None
         self._call_numbers = itertools.count()
-        self._cached_layers = [
+        self._cached_layers: list[set[Any]] = [
             {part.layer_idx for part in layer.modules() if type(getattr(part, "layer_idx", None)) is int}
             for stack in stacks
             for layer in stack.layers
         ]
         self.budget = None if core.settings.memory_budget is None else RingBudget(self, model)
-        self.generation_budget = self.budget and GenerationBudget(self.budget, model)
+        self.generation_budget = None if self.budget is None else GenerationBudget(self.budget, model)
 
     def attach(self, patches: Patches) -> None:
         for stack in self.stacks:

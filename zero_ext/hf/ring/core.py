@@ -100,7 +100,7 @@ class RingCore(PipelineEngine):
             self._outer.publish()
 
     def destroy(self) -> None:
-        for handle in vars(self).pop("_stash_hooks", ()):
+        for handle in self.__dict__.pop("_stash_hooks", ()):
             handle.remove()
         super().destroy()
 

@@ -109,8 +109,8 @@ class GenerationBudget:
         caches = [item for item in Arguments(dict(result)).objects if isinstance(item, cache_utils.Cache)]
         fixed, growing = (whole := own_bytes(caches)), []
         for layer in getattr(getattr(caches[0], "self_attention_cache", caches[0]), "layers", ()) if caches else ():
-            if size := own_bytes(pair := [getattr(layer, "keys", None), getattr(layer, "values", None)]):
-                growing.append((size / pair[0].shape[-2], getattr(layer, "sliding_window", None) or math.inf))
+            if size := own_bytes([getattr(layer, "keys", None), getattr(layer, "values", None)]):
+                growing.append((size / layer.keys.shape[-2], getattr(layer, "sliding_window", None) or math.inf))
                 fixed -= size
         trial = self._trials[model.training] = _Trial(length, max(meter.peak - callers * whole, 0), fixed, growing)
         return trial

@@ -113,7 +113,7 @@ class Server:
         return graph.take_input_gradients()
 
     def _reply(self, run: _Run, caller: int) -> tuple[Any, list[torch.Tensor]]:
-        arguments, outputs = run.arguments, {}
+        arguments, outputs = run.arguments, dict[int, tuple[int, torch.Tensor]]()
         written = {
             id(t): t for t, v in zip(arguments.tensors, run.versions, strict=True) if messages.version_of(t) != v
         }
