@@ -6,13 +6,16 @@ import torch.distributed as dist
 
 import zero_ext
 from tests.harness import on_ranks
-from tests.hf.pretrained import build, examples, padded
+from tests.hf.pretrained import build, examples, padded, stored
 from tests.hf.test_trainer import arguments, history, trainer_of
 from zero_ext import ConfigError, ZeroExtError, hf
 
 FROM_CONFIG = {
     "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}},
-    "scheduler": {"type": "WarmupDecayLR", "params": dict.fromkeys(["warmup_max_lr", "total_num_steps"], "auto")},
+    "scheduler": {
+        "type": "WarmupDecayLR",
+        "params": dict.fromkeys(["warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto"),
+    },
 }
 
 
@@ -23,7 +26,13 @@ def freeze_lower_layers(model):
 
 def two_phases(folder, stages, zero, config):
     """Each phase changes what the one before it saw: which layers train, the data, and the number of steps."""
-    options = {"model": lambda: freeze_lower_layers(build()), "save_strategy": "steps", "save_steps": 1}
+    import transformers
+
+    def load():
+        """Under a ZeRO-3 config, some releases would draw other weights for a new model."""
+        return freeze_lower_layers(transformers.AutoModelForCausalLM.from_pretrained(folder.parent / "base"))
+
+    options = {"model": load, "save_strategy": "steps", "save_steps": 1}
     trainer = trainer_of(folder, stages, kind=hf.Trainer, zero=zero, config=config, num_train_epochs=1, **options)
     baseline = trainer.evaluate()["eval_loss"]
     trainer.model.model.layers[1].requires_grad_()
@@ -60,6 +69,7 @@ def by_new_trainers(folder, config):
 @pytest.mark.hf_releases
 @on_ranks(2, timeout=300)
 def test_any_order_gives_what_new_trainers_give(tmp_path):
+    stored(tmp_path / "base", build())
     for config, setups in [({}, [(2, 0), (2, 3), (None, 2)]), (FROM_CONFIG, [(2, 2), (None, 3)])]:
         expected = by_new_trainers(tmp_path, config)
         assert expected[2][-1]["eval_loss"] != pytest.approx(expected[0], rel=3e-3)
