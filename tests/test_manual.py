@@ -54,5 +54,6 @@ def test_the_configuration_page_shows_the_defaults_and_every_key():
 def test_the_timelines_are_the_commands(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "110")
     cli.main(["schedule", "--ranks", "4", "--micro-batches", "8"])
+    cli.main(["schedule", "ring", "--ranks", "4", "--stages-per-rank", "4"])
     output, quoted = capsys.readouterr().out, snippets("docs/schedules.md", "text")
-    assert len(quoted) == 2 and all(snippet in output for snippet in quoted)
+    assert len(quoted) == 3 and all(snippet in output for snippet in quoted)

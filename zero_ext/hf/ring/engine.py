@@ -32,7 +32,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         model, layout, size = core.module.model, core.module.layout, dist.get_world_size()
         self._modules["module"], base = model, base_of(within(model))
         head = base.get_output_embeddings()
-        self.__dict__.update(
+        vars(self).update(  # type: ignore[attr-defined]
             core=core,
             ring=Ring(core, model, layout.stacks, layout.owners),
             config=config,
