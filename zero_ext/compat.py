@@ -38,7 +38,8 @@ NAMES: dict[str, dict[str, str]] = {
         "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "_hp_mapping",
         "deepspeed.runtime.utils": "OutputBackwardHookManager",
         "deepspeed.utils.debug": "param_names",
-        _OFFLOAD: "FWD_MODULE_STACK DeepSpeedZeRoOffload.partition_all_parameters",
+        _OFFLOAD: "FWD_MODULE_STACK DeepSpeedZeRoOffload.partition_all_parameters "
+        "DeepSpeedZeRoOffload._register_deepspeed_module",
         _PARTITION: "_external_params Init.param_id",
         "torch": "_foreach_copy_",
         "torch._C": "_current_graph_task_id",
@@ -74,7 +75,6 @@ NAMES: dict[str, dict[str, str]] = {
         "_next_batch _reduce_outputs",
         _PIPELINE_MODULE: "_build _count_layer_params _grid _index_tied_modules _is_checkpointable _layer_specs "
         "_local_start _local_stop _partition_layers _precompute_checkpointable_values _synchronize_tied_weights _topo",
-        _OFFLOAD: "DeepSpeedZeRoOffload._register_deepspeed_module",
         _ZERO_2: "_model_parallel_all_reduce",
         _ZERO_3: "_get_norm_groups _partition_all_parameters",
         "deepspeed.runtime.base_optimizer:ZeROOptimizer": "clear_backward_seen_flag",

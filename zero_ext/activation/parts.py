@@ -27,7 +27,7 @@ from zero_ext.pipe.optim import zero_init
 from zero_ext.zero3.init_context import after_first_sharding, number_parameters_alike, sharding_ranks
 
 _STOCK_GATHER = deepspeed.zero.GatheredParameters
-_gather_patches, _module_patches, _group_patches = Patches(), Patches(), Patches()
+_gather_patches, _module_patches, _group_patches, _grid_patches = Patches(), Patches(), Patches(), Patches()
 _engine_numbers = itertools.count()
 _announced: set[str] = set()
 _sharded_groups: set[tuple[int, ...]] = set()
@@ -49,6 +49,7 @@ def switch_off() -> None:
     _restore_gather()
     _module_patches.undo()
     _group_patches.undo()
+    _grid_patches.undo()
     _announced.clear()
 
 
@@ -93,7 +94,8 @@ def build_engine(
     subgroups.extend_default_timeouts()
     if not _group_patches:
         subgroups.manage(_group_patches)
-        grids.keep_engines_apart(_group_patches)
+    if not _grid_patches and (settings.pipeline.stages or isinstance(arguments.get("model"), deepspeed.PipelineModule)):
+        grids.keep_engines_apart(_grid_patches)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
     if settings.pipeline.stages is not None:

@@ -56,8 +56,6 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
     kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
     with flattening_on_host(settings):
         engine = kind(settings=settings, verify=verify, **arguments)
-    if zero_stage == 3:
-        zero_init.align_numbering(comm.group(ranks, "building the pipeline"))
     if settings.memory_budget is not None and engine.schedule_name != RING:  # whose front has a budget of its own
         engine.budget = MemoryBudget(engine, settings)
     return engine

@@ -1,10 +1,12 @@
 """What activation needs to know of a ``zero.Init`` context."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 from deepspeed.runtime.zero import partition_parameters
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
 from zero_ext import comm
 from zero_ext.patching import Patches
@@ -16,7 +18,9 @@ def sharding_ranks(context: Any) -> list[int]:
 
 def number_parameters_alike() -> None:
     """Collective. A pipeline's stages use up different numbers of ids, and ranks know a later model's by theirs."""
-    (partition_parameters.Init.param_id,) = comm.world("initialize").max(partition_parameters.Init.param_id)
+    init = partition_parameters.Init
+    modules = inspect.signature(DeepSpeedZeRoOffload._register_deepspeed_module).parameters["count"].default
+    modules[0], init.param_id = comm.world("initialize").max(modules[0], init.param_id)
 
 
 def after_first_sharding(context: Any, action: Callable[[], None]) -> None:

@@ -99,6 +99,7 @@ SHARED = {
     "synchronize": _nothing,
     "current_device": _index,
     "set_device": lambda device: ops.select(_index(device)),
+    "_initialized": True,  # or torch's checkpoint would not replay this generator
     "get_rng_state": lambda device=None: generator.get_state(),
     "set_rng_state": lambda state, device=None: generator.set_state(state),
     "Stream": Stream,

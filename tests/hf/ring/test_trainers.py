@@ -121,6 +121,8 @@ def test_supervised_and_preference_trainers(tmp_path):
 @pytest.mark.parametrize("adapters", [dict, lora])
 @on_ranks(2, timeout=400)
 def test_trainers_that_generate(tmp_path, adapters):
+    import transformers
+
     def spread(completions, **_):
         return [sum(map(ord, text)) % 7 / 7 for text in completions]
 
@@ -128,8 +130,9 @@ def test_trainers_that_generate(tmp_path, adapters):
         return {"reward_funcs": spread, **adapters()}
 
     def taught():
-        return {"teacher_model": build(num_hidden_layers=2), **adapters()}
+        return {"teacher_model": transformers.AutoModelForCausalLM.from_pretrained(teacher), **adapters()}
 
+    teacher = stored(tmp_path / "teacher", build(num_hidden_layers=2))
     short = {"max_completion_length": 4, "evaluates": False}
     assert_same_logs(
         {

@@ -1,7 +1,6 @@
 """Makes ``zero.Init`` shard a pipeline stage over its own replicas, and not over all ranks."""
 
 import copy
-import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,9 +9,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.pipe.module import PipelineModule
 from deepspeed.runtime.zero import partition_parameters
-from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 
-from zero_ext import comm
 from zero_ext.comm import accelerator_device
 from zero_ext.patching import Patches
 from zero_ext.pipe.stock import engine_dtype
@@ -72,15 +69,6 @@ def shard_from_host(module: Any, config: dict[str, Any], parsed: Any) -> None:
     if parsed.zero_optimization_stage == 3 and any(weight.device.type != device.type for weight in module.parameters()):
         group, dtype = grid.get_data_parallel_group(), engine_dtype(parsed) or torch.float32
         partition_parameters.Init(module, group, config_dict_or_path=config, dtype=dtype, mpu=grid)
-
-
-def align_numbering(ranks: comm.Group) -> None:
-    """Collective. ZeRO-3 numbers modules and parameters per process, and each stage has used up another count.
-
-    A later engine of the same process checks that all ranks have given its modules the same numbers.
-    """
-    modules = inspect.signature(DeepSpeedZeRoOffload._register_deepspeed_module).parameters["count"].default
-    modules[0], partition_parameters.Init.param_id = ranks.max(modules[0], partition_parameters.Init.param_id)
 
 
 def sharded_beyond_stage(module: Any) -> bool:
