@@ -126,3 +126,17 @@ def test_the_cache_is_freed_and_no_rank_waits_for_ever():
     tokens = model.generate(**mine, **options)
     assert len(calls) == 20
     assert len(tokens) == 0 if rank else torch.equal(tokens, whole.generate(**mine, **options))
+
+
+@on_ranks(2, timeout=240)
+def test_a_model_loaded_without_a_cache_gains_one_unless_that_could_change_its_tokens():
+    def last_length(models, **options):
+        lengths = []
+        with models[0].model.layers[0].register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])):
+            assert_same(models, do_sample=True, **options)
+        return lengths[-1]
+
+    models = pair(partial(llama, use_cache=False, attention_dropout=0.2))
+    assert last_length(models) == 1 and models[0].generation_config.use_cache is False
+    assert last_length(models, use_cache=False) > 1
+    assert last_length([model.train() for model in models]) > 1

@@ -2,9 +2,11 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import cache_utils
 
 from zero_ext import comm
@@ -12,11 +14,13 @@ from zero_ext.errors import ZeroExtError
 from zero_ext.hf.ring.calls import Dropped, Ring
 from zero_ext.hf.ring.stacks import Stack
 from zero_ext.hf.split.values import Arguments
+from zero_ext.patching import overridden
 from zero_ext.pipe.runtime import failure
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.failure import Failure
 
 _PROMPTS = ("inputs", "input_ids", "inputs_embeds")
+_ROPE_BY_LENGTH = ("dynamic", "longrope")  # with no cache, these rotate the earlier tokens anew
 _MOVING_CACHES = ("offloaded", "quantized")
 
 
@@ -24,10 +28,28 @@ def generate(ring: Ring, model: Any, stock: Callable[..., Any], /, *args: Any, *
     if ring.generation is not None:  # some ways of decoding call generate again
         return stock(*args, **kwargs)
     ring.agree("generate")
-    if ring.generation_budget is not None:
-        trial = functools.partial(_generate, ring, model, stock, False)
-        ring.generation_budget.check(_prompts_in(args, kwargs), kwargs, trial, ring.world)
-    return _generate(ring, model, stock, True, *args, **kwargs)
+    with overridden(model.generation_config, use_cache=True) if _gains_a_cache(model) else nullcontext():
+        if ring.generation_budget is not None:
+            trial = functools.partial(_generate, ring, model, stock, False)
+            ring.generation_budget.check(_prompts_in(args, kwargs), kwargs, trial, ring.world)
+        return _generate(ring, model, stock, True, *args, **kwargs)
+
+
+def _gains_a_cache(model: Any) -> bool:
+    """A model that was loaded with ``use_cache=False``, for training, would send its whole rows for every token.
+
+    The call's own ``use_cache`` still wins. So does the model's, wherever a cache could change the tokens.
+    """
+    text = model.config.get_text_config(decoder=True)
+    if model.generation_config.use_cache is not False or getattr(type(text), "use_cache", None) is not True:
+        return False
+    drops = any(
+        type(rate) is float and rate > 0 and ("drop" in name or isinstance(part, nn.Dropout) or "noise" in name)
+        for part in model.modules()
+        if part.training
+        for name, rate in vars(part).items()
+    )
+    return not drops and not any(kind in str(getattr(text, "rope_parameters", "")) for kind in _ROPE_BY_LENGTH)
 
 
 def _generate(ring: Ring, model: Any, stock: Callable[..., Any], may_keep: bool, /, *args: Any, **kwargs: Any) -> Any:
