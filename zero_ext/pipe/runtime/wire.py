@@ -1,5 +1,6 @@
 """Turns what one stage hands to another into a header and flat bytes, and back."""
 
+import ctypes
 import io
 import json
 import struct
@@ -69,8 +70,7 @@ def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> Packe
             buffers.append(_share_of(_flat(tensor.to(device)), group).view(torch.uint8))
         elif not tensor.numel() or (tensor.is_cpu and len(inline) + tensor.nbytes <= INLINE_BYTES):
             route = _INLINE
-            # The copy gives memory to autograd's all-zero tensors, which have none.
-            inline += _flat(tensor.clone()).view(torch.uint8).numpy().tobytes() if tensor.numel() else b""
+            inline += _bytes_of(tensor) if tensor.numel() else b""
         else:
             route = _WHOLE
             buffers.append(_flat(tensor.to(device)).view(torch.uint8))
@@ -103,6 +103,13 @@ def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
         # Not a view of the buffer: autograd forbids in-place work on some views.
         tensors.append(torch.empty(0, dtype=dtype, device=home).set_(buffer.to(home).untyped_storage(), 0, shape, ()))
     return StageIO(description, tensors, needs_gradient)
+
+
+def _bytes_of(tensor: torch.Tensor) -> bytes:
+    if tensor._is_zerotensor():  # autograd's all-zero tensors have no memory
+        return bytes(tensor.nbytes)
+    flat = _flat(tensor)  # not through NumPy, after which torch would refuse to resize the caller's storage
+    return ctypes.string_at(flat.data_ptr(), flat.nbytes)
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
