@@ -5,7 +5,8 @@ import torch
 
 import zero_ext
 from tests.harness import on_ranks
-from tests.hf.pretrained import build, examples, stored, tokenizer
+from tests.hf.pretrained import build, examples, padded, stored, tokenizer
+from tests.hf.ring.test_training import t5
 from tests.hf.test_trainer import arguments, trainer_of
 from zero_ext import hf
 
@@ -141,3 +142,20 @@ def test_trainers_that_generate(tmp_path, adapters):
             "distillation": by_trl(tmp_path, "Distillation", prompt, given=taught, **short),
         }
     )
+
+
+@on_ranks(2, timeout=240)
+def test_predict_with_generate(tmp_path):
+    import transformers
+
+    def predictions(stages):
+        options = {"predict_with_generate": True, "generation_max_length": 6, "max_steps": 1, "warmup_steps": 0}
+        args = arguments(tmp_path, stages, kind=transformers.Seq2SeqTrainingArguments, **options)
+        trainer = transformers.Seq2SeqTrainer(t5(), args, padded, data := list(examples(8)))
+        trainer.train()
+        assert any(weight.is_meta for weight in trainer.model.parameters()) == bool(stages)
+        return trainer.predict(data).predictions.tolist()
+
+    expected = predictions(None)
+    zero_ext.install()
+    assert predictions(2) == expected and len(expected) == 8
