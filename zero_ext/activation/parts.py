@@ -94,7 +94,8 @@ def build_engine(
     subgroups.extend_default_timeouts()
     if not _group_patches:
         subgroups.manage(_group_patches)
-    if not _grid_patches and (settings.pipeline.stages or isinstance(arguments.get("model"), deepspeed.PipelineModule)):
+    is_pipeline = settings.pipeline.stages or isinstance(arguments.get("model"), deepspeed.PipelineModule)
+    if not _grid_patches and (is_pipeline or groups.mpu is not None):  # a stock pipeline may have left its grid
         grids.keep_engines_apart(_grid_patches)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
