@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 from zero_ext.config.settings import Settings, letters_of, parse_section
 from zero_ext.errors import ConfigError, warn
 
+BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 SECTION = "zero_ext"
 VARIABLE = "ZERO_EXT"
 

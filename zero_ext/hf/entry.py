@@ -6,10 +6,9 @@ from types import FrameType
 from typing import Any
 
 from zero_ext.config import PipelineSettings, Settings
+from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.plan.schedules import RING
-
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 def before_engine(model: Any, settings: Settings) -> None:
@@ -28,7 +27,7 @@ def takes_ring(settings: PipelineSettings, config: Mapping[str, Any], ranks: int
         )
     if settings.schedule is not None or trainer is not None:
         return settings.schedule in (None, RING)
-    total, rows, count = sizes = [config.get(key) for key in _BATCH_KEYS]
+    total, rows, count = sizes = [config.get(key) for key in BATCH_KEYS]
     return settings.stages != 1 and all(type(size) is int for size in sizes) and total == rows * count * ranks  # type: ignore[operator]
 
 

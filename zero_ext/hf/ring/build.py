@@ -11,6 +11,7 @@ from torch import nn
 
 from zero_ext import comm
 from zero_ext.config import PipelineSettings
+from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.hf.deferred import Deferred
 from zero_ext.hf.pieces import base_of, within
@@ -25,7 +26,6 @@ from zero_ext.pipe.budget import setting
 from zero_ext.pipe.plan.ring import owners_of
 from zero_ext.pipe.plan.schedules import RING, Placement
 
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 # These update each element by itself, so a slice of a weight gets the update that it would get within the whole.
 _ELEMENTWISE = ("adam", "sgd", "lion", "rmsprop", "adagrad", "adadelta")
 
@@ -83,7 +83,7 @@ def _for_core(
     """To the core, the micro-batches of a ring's ranks are those of one pipeline."""
     given, core = checks.parse(config, dist.get_world_size()), copy.deepcopy(dict(config))
     count = given.gradient_accumulation_steps * (settings.stages or 1)
-    core.update(zip(_BATCH_KEYS, (given.train_batch_size, given.train_micro_batch_size_per_gpu, count), strict=True))
+    core.update(zip(BATCH_KEYS, (given.train_batch_size, given.train_micro_batch_size_per_gpu, count), strict=True))
     zero = given.zero_config
     offloads = [part is not None and part.device != "none" for part in (zero.offload_param, zero.offload_optimizer)]
     if replicas == 1 and not offloads[0] and zero.stage:
