@@ -48,8 +48,10 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.autograd:Variable": "_execution_engine",
         "torch.distributed:ProcessGroup": "_device_types _get_sequence_number_for_group _get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
-        "torch.nn:Module": "_buffers _call_impl _forward_pre_hooks _modules _non_persistent_buffers_set _parameters",
-        "torch.utils._python_dispatch": "TorchDispatchMode _get_current_dispatch_mode_stack _pop_mode _push_mode",
+        "torch.nn:Module": "_backward_pre_hooks _buffers _call_impl _forward_pre_hooks _modules "
+        "_non_persistent_buffers_set _parameters",
+        "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _get_current_dispatch_mode_stack "
+        "_pop_mode _push_mode",
         "torch.utils._pytree": "tree_map_only",
     },
     "gather": {

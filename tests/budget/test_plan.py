@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from zero_ext.config import PipelineSettings, parse_bytes
 from zero_ext.pipe.budget.planner import report, search
-from zero_ext.pipe.budget.planner.costs import Block, Link, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.costs import Block, Ladder, Link, StageCost
 from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
 from zero_ext.pipe.budget.planner.partition import ModelCost, Part, best_partition, plan_of
 from zero_ext.pipe.budget.planner.search import Job, Mode
@@ -71,7 +71,7 @@ def test_early_stages_recompute_more_and_early_layers_first():
 
 def test_layers_that_are_cheap_to_recompute_go_first_and_the_users_choice_stands():
     blocks = LAYER._replace(forward=9.0), LAYER, LAYER._replace(may_recompute=False), LAYER._replace(may_keep=False)
-    ladder = ladder_of(StageCost(blocks, 0, 0, True))
+    ladder = Ladder(StageCost(blocks, 0, 0, True))
     assert [sorted(ladder.at(rung).recomputed) for rung in range(ladder.top + 1)] == [[3], [1, 3], [0, 1, 3]]
 
 

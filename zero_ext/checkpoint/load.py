@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from zero_ext import comm
+from zero_ext import comm, quantized
 from zero_ext.checkpoint import scheduler
 from zero_ext.checkpoint.failures import listed, ranks
 from zero_ext.checkpoint.optimizer_state import OptimizerStateLoad, SavedGroup, saved_groups
@@ -32,7 +32,12 @@ _PROGRESS = ("skipped_steps", "global_steps", "dp_world_size", "mp_world_size", 
 Loaded = tuple[str | None, dict[str, Any] | None]  # the header's path, and the client state
 
 
-def load_checkpoint(
+def load_checkpoint(view: ModelView, stock: Callable[..., Loaded], /, *args: Any, **kwargs: Any) -> Loaded:
+    with quantized.loading_scales(view.module):
+        return _load(view, stock, *args, **kwargs)
+
+
+def _load(
     view: ModelView, stock: Callable[..., Loaded], load_dir: Any, tag: Any = None, *args: Any, **kwargs: Any
 ) -> Loaded:
     engine, options, group = view.engine, LoadOptions(*args, **kwargs), _loading_ranks(view)

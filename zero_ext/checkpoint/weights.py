@@ -8,6 +8,7 @@ from typing import Any
 import deepspeed
 import torch
 
+from zero_ext import quantized
 from zero_ext.checkpoint.failures import listed
 from zero_ext.checkpoint.masters import LiveOptimizer, Slot, shard_range
 from zero_ext.checkpoint.saved.checkpoint import SavedModel
@@ -34,21 +35,28 @@ class WeightsLoad:
         # A submodule with loading code of its own may rename or resize, so it has the last word on its entries.
         self._self_loading = tuple(_self_loading_prefixes(view.module))
         self.missing: list[str] = []
+
+        def is_scale(key: str) -> bool:
+            """Which ones there are depends on how the saved weight was quantized."""
+            return (name := quantized.weight_name(key)) != key and quantized.is_packed(self.own.get(name))
+
         # A state-dict hook can give a parameter another name than the one by which the optimizer knows it.
         known = {name for parameter in view.module.parameters() for name in view.names_of(parameter)}
-        for names in names_by_tensor(self.own):
+        for names in filter(lambda names: not is_scale(names[0]), names_by_tensor(self.own)):
             value = self.own[names[0]]
             as_parameter = view.names_of(value) if torch.is_tensor(value) else []
             known.update(saved_names := list(dict.fromkeys([*view.saved_names(names), *as_parameter])))
             self._match(names, saved_names)
         unknown = [name for name in saved.names() if name not in known and not view.belongs_elsewhere(name)]
         self._passed_on = [name for name in unknown if name.startswith(self._self_loading) and name in saved.values]
+        self._passed_on += filter(is_scale, saved.values)
         if strict:
             self._refuse(self.missing, [name for name in unknown if not name.startswith(self._self_loading)])
 
     def _match(self, names: Sequence[str], saved_names: Sequence[str]) -> None:
         name, saved = names[0], self._saved
-        target, loads_itself = self.own[name], name.startswith(self._self_loading)
+        target = self.own[name]
+        loads_itself = name.startswith(self._self_loading) and not quantized.is_packed(target)
         values = [saved.values[each] for each in saved_names if each in saved.values]
         if not (torch.is_tensor(target) and all(map(torch.is_tensor, values))):
             source = values[0] if values else None
@@ -64,6 +72,8 @@ class WeightsLoad:
             shape = tuple(getattr(target, "ds_shape", target.shape))
             if tuple(source.shape) != shape:
                 raise CheckpointError(f"{name} has the shape {tuple(source.shape)} there and {shape} in this model.")
+        if quantized.is_packed(target) and torch.is_tensor(source) and source.dtype != target.dtype:
+            raise CheckpointError(f"{name} is stored as {source.dtype} there, and quantized as {target.dtype} here.")
         if isinstance(source, SavedTensor):  # opens the files, so that a damaged one is found now
             source.pieces(*(shard_range(target) if _has_plain_shard(target) else (0, math.prod(source.shape))))
         self._sources.update(dict.fromkeys(names[:1] if self._is_written_directly(name) else names, source))

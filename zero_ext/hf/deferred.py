@@ -143,10 +143,14 @@ class Deferred(torch.Tensor):
         return function(*args, **kwargs)
 
 
+def unread(shape: tuple[int, ...], dtype: torch.dtype, load: Callable[[], torch.Tensor]) -> Deferred:
+    """A tensor on the CPU whose values ``load`` gives, in any dtype."""
+    return Deferred.of(_Values(load, (dtype,), torch.device("cpu")), torch.empty(shape, device="meta"))
+
+
 def defer(param: nn.Parameter, load: Callable[[], torch.Tensor]) -> None:
-    """Make a meta parameter one on the CPU whose values ``load`` gives, in any dtype."""
-    values = _Values(load, (param.dtype,), torch.device("cpu"))
-    become(param, Deferred.of(values, param).requires_grad_(param.requires_grad))
+    """Make a meta parameter an unread one."""
+    become(param, unread(param.shape, param.dtype, load).requires_grad_(param.requires_grad))
     param._is_param = True  # torch's mark for a parameter of another class
 
 

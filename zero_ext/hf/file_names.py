@@ -7,13 +7,17 @@ import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, revert_weight_conversion
 
+from zero_ext.hf.quantizing import without_quantizer
+
 
 class FileNames:
     """Transformers converts a whole state dict at once. ``likes`` is that dict on the meta device."""
 
-    def __init__(self, model: Any, likes: dict[str, torch.Tensor]) -> None:
-        self._model = model
-        transforms = getattr(model, "_weight_conversions", None)
+    def __init__(self, given: Any, likes: dict[str, torch.Tensor]) -> None:
+        self._model = model = object.__new__(type(given))
+        vars(model).update(vars(given))  # a split model refuses to be copied
+        if (transforms := getattr(model, "_weight_conversions", None)) is not None:
+            transforms = model._weight_conversions = without_quantizer(transforms)
         transforms = get_model_conversion_mapping(model, add_legacy=False) if transforms is None else transforms
         converters = [item.reverse_transform() for item in reversed(transforms) if isinstance(item, WeightConverter)]
         self._group_of: dict[str, set[str]] = {}

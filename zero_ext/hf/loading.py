@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import gc
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,13 +15,13 @@ from torch import nn
 from transformers.integrations import deepspeed as hf_deepspeed
 from transformers.models.auto import modeling_auto
 
-from zero_ext import patching
+from zero_ext import comm, patching, quantized
 from zero_ext.errors import ConfigError, ZeroExtError
-from zero_ext.hf import deferred, stored
+from zero_ext.hf import deferred, quantizing, stored
 from zero_ext.memory import allocators
 
 _USE_STOCK = "Load the model with Transformers' own from_pretrained; initialize takes a loaded model too."
-_PLACING_ARGUMENTS = ("device_map", "quantization_config", "gguf_file", "state_dict", "distributed_config", "tp_plan")
+_PLACING_ARGUMENTS = ("device_map", "gguf_file", "state_dict", "distributed_config", "tp_plan")
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
@@ -30,11 +31,17 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
     Args:
         name: a model on the hub or a folder, with single or sharded safetensors.
         model_class: by default ``AutoModelForCausalLM``, or ``AutoModelForImageTextToText`` for a model that is none.
-        kwargs: as for Transformers' ``from_pretrained``, such as ``dtype`` or ``revision``.
+        kwargs: as for Transformers' ``from_pretrained``, such as ``dtype``, or a ``quantization_config``
+            of bitsandbytes.
     """
     if given := [key for key in _PLACING_ARGUMENTS if kwargs.get(key) is not None]:
         raise ConfigError(f"zero_ext.hf.from_pretrained leaves placing to initialize, and takes no {given[0]}.")
     wants_info = kwargs.pop("output_loading_info", False)
+    config = _config_of(name, kwargs)
+    stored_as = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    for method in filter(None, (stored_as, kwargs.get("quantization_config"))):
+        quantizing.check_method(method)
+        kwargs["device_map"] = {"": "cpu"}  # or Transformers would put the buffers on a device
     sources: dict[str, stored.Source] = {}
     base = transformers.PreTrainedModel
     load_headers = staticmethod(functools.partial(_load_headers, base._load_pretrained_model, sources))
@@ -43,9 +50,7 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
         # With a ZeRO-3 config in force, Transformers would shard every weight over all ranks.
         patching.overridden(hf_deepspeed, _hf_deepspeed_config_weak_ref=None),
     ):
-        model, info = (model_class or _class_for(name, kwargs)).from_pretrained(
-            name, output_loading_info=True, **kwargs
-        )
+        model, info = (model_class or _class_for(config)).from_pretrained(name, output_loading_info=True, **kwargs)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
         more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise ZeroExtError(
@@ -78,9 +83,12 @@ def materialize(
         for allocator in allocators.present():
             if isinstance(allocator, allocators.HostHeap):
                 allocator.clear()
+    packed = {layer.weight: layer for layer in quantized.layers_of(model).values()}
     for tensor in _largest_first(tensors):
         wanted = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
-        if isinstance(tensor, deferred.Deferred):
+        if tensor in packed:
+            quantizing.place(packed[tensor], torch.device(device))
+        elif isinstance(tensor, deferred.Deferred):
             deferred.settle(tensor, device, wanted)
         else:
             tensor.data = tensor.data.to(device, wanted)
@@ -88,6 +96,9 @@ def materialize(
 
 def read_whole(model: nn.Module) -> None:
     """For a model that is not split: make all of its weights ordinary ones."""
+    for layer in quantized.layers_of(model).values():
+        if isinstance(layer.weight, deferred.Deferred):  # DeepSpeed would move it without its scales
+            quantizing.place(layer, comm.accelerator_device())
     for tensor in _largest_first([*model.parameters(), *model.buffers()]):
         if isinstance(tensor, deferred.Deferred):
             deferred.settle(tensor, tensor.device, tensor.dtype)
@@ -98,10 +109,13 @@ def _largest_first(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return sorted(tensors, key=torch.Tensor.numel, reverse=True)
 
 
-def _class_for(name: str | os.PathLike, kwargs: dict[str, Any]) -> Any:
+def _config_of(name: str | os.PathLike, kwargs: dict[str, Any]) -> dict[str, Any]:
     given, options = kwargs.get("config"), {key: kwargs[key] for key in _HUB_ARGUMENTS if key in kwargs}
     base = transformers.PreTrainedConfig
-    config = given.to_dict() if isinstance(given, base) else base.get_config_dict(name, **options)[0]
+    return given.to_dict() if isinstance(given, base) else base.get_config_dict(given or name, **options)[0]
+
+
+def _class_for(config: dict[str, Any]) -> Any:
     for auto_class, model_types in (
         (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
         (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
@@ -125,13 +139,23 @@ def _load_headers(
     **kwargs: Any,
 ) -> Any:
     """Transformers loads meta tensors in place of the weights, so its checks and reports are the usual ones."""
-    if load_config.is_quantized or not all(os.fspath(file).endswith(".safetensors") for file in checkpoint_files):
-        raise ZeroExtError(f"zero_ext.hf.from_pretrained reads only safetensors that are not quantized. {_USE_STOCK}")
+    if not all(os.fspath(file).endswith(".safetensors") for file in checkpoint_files):
+        raise ZeroExtError(f"zero_ext.hf.from_pretrained reads only safetensors. {_USE_STOCK}")
     tensors = {key: tensor for file in checkpoint_files for key, tensor in stored.StoredFile(file).tensors().items()}
-    sources.update(stored.find_sources(model, tensors, load_config.weight_mapping or []))
+    mapping = quantizing.without_quantizer(load_config.weight_mapping)
+    sources.update(stored.find_sources(model, tensors, mapping))
     _settle_ties(model, sources, tensors)
+    packed = _take_packed(model, sources, tensors)
     headers = {key: tensor.header() for key, tensor in tensors.items()}
-    result = stock(model, headers, None, dataclasses.replace(load_config, device_map={"": "meta"}), **kwargs)
+    on_meta = dataclasses.replace(load_config, device_map={"": "meta"}, weight_mapping=mapping, hf_quantizer=None)
+    result = stock(model, headers, None, on_meta, **kwargs)
+    for name, (layer, source, own) in packed.items():
+        if load_config.hf_quantizer.pre_quantized:
+            quantizing.defer_reading(layer, source, own)
+        else:
+            quantizing.defer_quantizing(layer, functools.partial(source.read, name), load_config.dtype)
+        layer._is_hf_initialized = layer.weight._is_hf_initialized = True
+        result[0].missing_keys.discard(name)
     model._kernels_device = torch.device(get_accelerator().device_name())  # Transformers has no kernels for meta
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         if name in sources:
@@ -140,6 +164,20 @@ def _load_headers(
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, value)
     return result
+
+
+def _take_packed(
+    model: Any, sources: dict[str, stored.Source], tensors: dict[str, stored.StoredTensor]
+) -> dict[str, tuple[Any, stored.Source, dict[str, stored.StoredTensor]]]:
+    """Takes the quantized weights out of both tables, each with its layer and all that is stored of it."""
+    by_weight, found = defaultdict(list), {}
+    for key in tensors:
+        by_weight[quantized.weight_name(key)].append(key)
+    for path, layer in quantized.layers_of(model).items():
+        if source := sources.pop(name := f"{path}.weight", None):
+            keys = (key for part, _ in source.parts for key in by_weight.pop(part.key, ()))
+            found[name] = layer, source, {key: tensors.pop(key) for key in keys}
+    return found
 
 
 def _settle_ties(model: Any, sources: dict[str, stored.Source], tensors: dict[str, stored.StoredTensor]) -> None:

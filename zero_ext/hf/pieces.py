@@ -9,7 +9,9 @@ import torch
 import transformers
 from torch import nn
 
+from zero_ext import quantized
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf import quantizing
 from zero_ext.hf.deferred import Deferred
 from zero_ext.patching import overridden
 from zero_ext.zero3.params import is_sharded
@@ -56,18 +58,22 @@ def _outermost_models(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def model_pieces(model: Any) -> tuple[list[Piece], bool]:
-    """The base model with the active adapters merged, and whether its tied weights are still equal."""
+    """The base model, dequantized and with the active adapters merged, and whether its tied weights are still equal."""
     if has_adapters(model) and any(config.is_prompt_learning for config in model.peft_config.values()):
         raise ZeroExtError("a learned prompt cannot be merged into the weights. Leave merge_adapters out.")
     base = base_of(model)
+    if quantizer := getattr(base, "hf_quantizer", None):
+        quantizing.check_method(quantizer.quantization_config)
     adapted = dict(_adapted_layers(base)) if has_adapters(model) else {}
+    adapted |= quantized.layers_of(base)
+    dtype = next((p.dtype for p in base.parameters() if p.is_floating_point() and not quantized.is_packed(p)), None)
     pieces, ignored = [], set(getattr(base, "_keys_to_ignore_on_save", None) or ())
     for name, tensor in base.state_dict(keep_vars=True).items():
         owner = next((prefix for prefix in _prefixes(name) if prefix in adapted), None)
         if owner is None and name not in ignored:
             pieces.append(Piece.of(name, tensor))
         elif owner is not None and (layer := adapted[owner]) is not None:
-            pieces.append(_merged_piece(owner, layer))
+            pieces.append(_merged_piece(owner, layer, dtype))
             adapted[owner] = None
     plain = {name: piece.inputs[0] for piece in pieces if len(piece.inputs) == 1 for name in piece.likes}
     ties = getattr(base, "all_tied_weights_keys", None) or {}
@@ -116,12 +122,39 @@ def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper))
 
 
-def _merged_piece(name: str, layer: Any) -> Piece:
+def _merged_piece(name: str, layer: Any, dtype: torch.dtype | None) -> Piece:
+    """``dtype`` is that of a dequantized weight."""
     original = layer.original_module if hasattr(layer, "modules_to_save") else getattr(layer, "token_adapter", layer)
     original = original.get_base_layer() if hasattr(original, "get_base_layer") else original
     likes = original.state_dict(keep_vars=True)
     compute = functools.partial(_merged, layer, list(likes))
+    if quantized.is_layer(original):
+        if layer is not original and type(layer).__module__ != "peft.tuners.lora.bnb":
+            raise ZeroExtError(
+                f"{name} is a {type(layer).__module__} layer, and only LoRA and DoRA are merged into a quantized "
+                "weight. Save the adapter, and merge it into the unquantized model."
+            )
+        shape = (original.out_features, original.in_features)[:: -1 if _is_transposed(original) else 1]
+        likes = dict(original.named_parameters(), weight=torch.empty(shape, dtype=dtype, device="meta"))
+        compute = functools.partial(_merged_in_full_precision, layer, original, likes)
     return Piece({f"{name}.{key}": like for key, like in likes.items()}, list(layer.parameters()), compute)
+
+
+def _is_transposed(layer: Any) -> bool:
+    return getattr(layer, "source_cls", None) is transformers.pytorch_utils.Conv1D
+
+
+def _merged_in_full_precision(layer: Any, original: Any, likes: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """PEFT would quantize the sum again, and so round away much of what the adapter has learned."""
+    twin = _twin(layer, {id(original.weight): nn.Parameter(quantized.dequantized(original).float(), False)})
+    if layer is not original:
+        from peft.tuners.lora import Linear
+
+        twin.__class__ = Linear
+        twin.float().merge()
+        twin = twin.get_base_layer()
+    merged = dict(twin.named_parameters(), weight=twin.weight.T if _is_transposed(original) else twin.weight)
+    return [merged[key].to(like.dtype, memory_format=torch.contiguous_format) for key, like in likes.items()]
 
 
 def _merged(layer: Any, keys: list[str]) -> list[torch.Tensor]:
@@ -142,7 +175,8 @@ def _twin(module: Any, made: dict[int, Any]) -> Any:
     vars(twin).update({key: copy.copy(v) if type(v) in (list, dict) else v for key, v in vars(module).items()})
     vars(twin).update(_forward_pre_hooks={}, _forward_hooks={})
     for param in module.parameters(recurse=False):
-        made.setdefault(id(param), nn.Parameter(param.detach().clone(), requires_grad=False))
+        if id(param) not in made:
+            made[id(param)] = nn.Parameter(param.detach().clone(), requires_grad=False)
     vars(twin)["_parameters"] = {name: made.get(id(param)) for name, param in module._parameters.items()}
     vars(twin)["_modules"] = {
         name: None if child is None else _twin(child, made) for name, child in module._modules.items()

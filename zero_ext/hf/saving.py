@@ -104,6 +104,8 @@ def _model_config(model: Any, tied: bool) -> Describe:
     def describe(folder: Path, dtype: torch.dtype) -> None:
         config = copy.deepcopy(model.config)
         config.dtype, config.architectures = dtype, [type(model).__name__]
+        for part in (config, config.get_text_config()):  # the weights are written dequantized
+            vars(part).pop("quantization_config", None)
         if not tied:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
         if model.is_remote_code():

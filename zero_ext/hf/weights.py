@@ -1,7 +1,7 @@
 """Streams a model's whole weights out of pipeline stages and ZeRO-3 shards."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -54,7 +54,7 @@ def unsupported(engine: Any) -> str | None:
     if not isinstance(pieces.base_of(_model_of(engine)), transformers.PreTrainedModel):
         return f"a {type(_model_of(engine)).__name__} is neither a Transformers model nor a PEFT wrapper of one"
     if getattr(pieces.base_of(_model_of(engine)), "hf_quantizer", None) and not pieces.has_adapters(_model_of(engine)):
-        return "the model is quantized"
+        return "the model is quantized, and has no adapter"
     if isinstance(engine, deepspeed.DeepSpeedEngine) and (engine.autotp_size() > 1 or engine.has_moe_layers):
         return "the engine splits them by tensor or expert parallelism"
     return None
@@ -108,7 +108,7 @@ class WeightStream:
     def batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
         """Each list is emptied when the next is asked for, so that two are never held at once."""
         owners = self._owners(parts)
-        sizes = [sum(pieces.as_meta(tensor).nbytes for tensor in piece.inputs) for piece in parts]
+        sizes = [max(map(_bytes_of, (piece.inputs, piece.likes.values()))) for piece in parts]
         for run in runs(range(len(parts)), sizes, budget):
             mine = [index for index in run if owners is None or owners[index] == dist.get_rank()]
             inputs = OwnShards(parts[index].inputs for index in mine)
@@ -133,6 +133,10 @@ class WeightStream:
                 raise ZeroExtError(f"no stage of the pipeline holds {next(iter(piece.likes))}.")
             owners.append(holders[0])
         return owners
+
+
+def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(pieces.as_meta(tensor).nbytes for tensor in tensors)
 
 
 def _module_of(engine: Any) -> torch.nn.Module:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from deepspeed.runtime import utils
 
+from zero_ext import quantized
 from zero_ext.engine_view import Engine
 from zero_ext.memory.lifetime import offload_of
 
@@ -23,8 +24,9 @@ def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
     buffers += getattr(engine, "stashed_gradients", list)()  # a ring's
     basic = attributes.get("optimizer", engine.optimizer)
     masters = [group["params"] for group in getattr(basic, "param_groups", ())]
+    packed = quantized.tensors_of(engine.pipelined.model if hasattr(engine, "pipelined") else engine.module)
     kinds = {
-        "parameters": [getattr(parameter, "ds_tensor", parameter) for parameter in parameters],
+        "parameters": [*(getattr(parameter, "ds_tensor", parameter) for parameter in parameters), packed],
         "gathered_parameters": [parameter for parameter in parameters if hasattr(parameter, "ds_tensor")],
         "gradients": [[tensor.grad for tensor in _tensors([parameters, masters]) if tensor.is_leaf], buffers],
         "optimizer_state": [getattr(basic, "state", {}), list(attributes.values())],

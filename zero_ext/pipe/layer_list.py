@@ -28,7 +28,7 @@ class LayerList:
     partition_setting = "partition_method"
 
     def __init__(self, module: Any) -> None:
-        self._module = module
+        self.model = self._module = module
         self.placement = Placement(module.num_pipeline_stages(), stages_per_rank(module), is_v_shaped(module))
 
     def build_stages(self) -> list[Stage]:

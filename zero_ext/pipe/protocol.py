@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
 
+from torch import nn
+
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import PipelineView
@@ -21,6 +23,10 @@ class Pipelined(Protocol):
     schedule_is_open: bool  # a memory budget may replace the schedule in the settings, which the user did not choose
     layouts: Layouts | None  # how another memory budget would place the layers, if initialize has placed them
     partition_setting: str  # what a user changes to move layers between stages
+
+    @property
+    def model(self) -> nn.Module:
+        """The user's own, which also has the weights that DeepSpeed is not shown."""
 
     def build_stages(self) -> list[Stage]:
         """This rank's stages. Each owns its layers and their parameters."""

@@ -1,18 +1,20 @@
 """Keeps ``memory_budget`` under the ring, where nobody knows in advance which calls the script will make.
 
 A *pass* lasts from a call of a model until no backward pass is outstanding, and takes in the calls of all rings in the
-process. A pass unlike any before is metered with every layer recomputed. In the others, an owner keeps the layers'
-activations in the room that such a pass left, and drops the oldest when there is too little. Each rank decides alone.
+process. A pass unlike any before is metered with every layer recomputed, in tiles, and with its input in host memory.
+In the others, an owner uses the room that such a pass left: first for the inputs, then to run layers whole, and then to
+keep their activations, of which it drops the oldest when there is too little. Each rank decides alone.
 """
 
+import functools
 import json
 import math
 import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -27,7 +29,10 @@ from zero_ext.pipe.budget.planner import report
 from zero_ext.pipe.budget.planner.search import USABLE
 from zero_ext.pipe.budget.planner.sizes import Size
 from zero_ext.pipe.budget.planner.state import footprint
-from zero_ext.pipe.runtime.recompute import Segment, with_segment
+from zero_ext.pipe.runtime.offload import Offload
+from zero_ext.pipe.runtime.recompute import Segment, recompute
+from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
 
 if TYPE_CHECKING:
     from zero_ext.hf.ring.calls import Ring
@@ -39,12 +44,25 @@ _TRL_BUDGET_PER_COLUMN = 16 * 4096 * 4  # so that a tile of 4,096 rows in fp32 t
 Demand = Counter[Any]  # the figures of a pass's calls. Its memory does not fall when one of them grows.
 
 
+class _Need(NamedTuple):
+    """Of a pass in which every layer is recomputed."""
+
+    rise: float
+    for_inputs: float  # on top of that, to keep the layers' inputs on the device
+    for_whole_layers: float  # and to do without tiles
+
+
+_UNKNOWN = _Need(math.inf, 0, 0)
+
+
 class _Pass:
     """Bytes above ``start`` are counted as if every layer were recomputed."""
 
     def __init__(self, start: int) -> None:
         self.start, self.demand, self.calls = start, Demand(), 0
         self.rise = 0.0  # as foreseen, up to the call from which it is metered
+        self.is_tiled = self.is_offloaded = True
+        self.spared_by_tiles = self.offloaded = 0.0
         self.meter: ByteMeter | AllocatorPeak | None = None
         self.waiting: weakref.WeakSet[Any] = weakref.WeakSet()  # the calls whose backward pass can still come
         self.unfinished = 0  # also those that have failed, or whose graphs the script has let go
@@ -59,7 +77,7 @@ class _Ledger:
         self.worst = 0.0  # the highest metered peak that no vote has heard of yet
         self._room = 0.0
         self._kept: deque[tuple[weakref.ref[Segment], int]] = deque()
-        self._rises: deque[tuple[Demand, float]] = deque(maxlen=_REMEMBERED_PASSES)
+        self._rises: deque[tuple[Demand, _Need]] = deque(maxlen=_REMEMBERED_PASSES)
 
     def in_use(self) -> list["RingBudget"]:
         return [budget for budget in self.budgets if not budget.core.is_destroyed]
@@ -73,8 +91,13 @@ class _Ledger:
         current.demand.update({(current.calls, key): figure for key, figure in figures.items()})
         current.calls += 1
         if current.meter is None:
-            rise = min((_bound(current.demand, *known) for known in self._rises), default=math.inf)
-            self.set_room(budget.usable - current.start - rise)
+            need = min(filter(None, (_bound(current.demand, *known) for known in self._rises)), default=_UNKNOWN)
+            room, rise = budget.usable - current.start, need.rise
+            current.is_offloaded = rise + need.for_inputs > room
+            rise += need.for_inputs * (not current.is_offloaded)
+            current.is_tiled = rise + need.for_whole_layers > room
+            rise += need.for_whole_layers * (not current.is_tiled)
+            self.set_room(room - rise)
             if self._room >= 0:
                 current.rise = rise
             else:
@@ -93,7 +116,8 @@ class _Ledger:
             ended.meter.stop()
         self.worst = max(self.worst, ended.start + ended.meter.peak)  # what was only foreseen is no ground to refuse
         if not ended.unfinished:
-            self._rises.append((ended.demand, ended.rise + ended.meter.peak))
+            need = _Need(ended.rise + ended.meter.peak, ended.offloaded, ended.spared_by_tiles * PEAK_OVER_SAVED)
+            self._rises.append((ended.demand, need))
 
     def keep(self, segment: Segment, size: int) -> None:
         self._kept.append((weakref.ref(segment), size))
@@ -110,13 +134,29 @@ class _Ledger:
                 segment.forget_saved()
 
 
-def _bound(demand: Demand, metered: Demand, rise: float) -> float:
+def _bound(demand: Demand, metered: Demand, need: _Need) -> _Need | None:
     """Memory grows at most with the square of a size."""
     growth = max(figure / metered[key] if metered[key] else math.inf for key, figure in demand.items() if figure)
-    return rise * max(growth, 1) ** 2 if growth <= _STRETCH else math.inf
+    return _Need(*(figure * max(growth, 1) ** 2 for figure in need)) if growth <= _STRETCH else None
 
 
 ledger = _Ledger()
+
+
+def _kept_while_room(layer: torch.nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
+    """A layer that cannot run twice keeps its activations anyway."""
+
+    def marks() -> list[tuple[int, int]]:
+        return [(id(tensor), tensor._version) for tensor in (*inputs, *layer.buffers())]
+
+    before, segment = marks(), Segment(function, inputs, {})
+    result = segment.run(*inputs)
+    if marks() == before and not result.reads_store:  # which may have changed by the backward pass
+        resident = [weight for weight in layer.parameters() if not hasattr(weight, "ds_id")]
+        on_device = inputs[1:] if ledger.current and ledger.current.is_offloaded and not inputs[0].is_cpu else inputs
+        saved, others = bytes_by_storage(segment.saved_tensors()), bytes_by_storage([resident, on_device])
+        ledger.keep(segment, sum(size for key, size in saved.items() if key not in others))
+    return result
 
 
 class RingBudget:
@@ -157,18 +197,14 @@ class RingBudget:
     def new_meter(self) -> ByteMeter | AllocatorPeak:
         return AllocatorPeak(0) if self._has_statistics else ByteMeter().start()
 
-    def run_layer(self, layer: torch.nn.Module, function: Callable[..., Any], *inputs: Any) -> Any:
-        """Keeps the activations for as long as there is room. A layer that cannot run twice keeps them anyway."""
-
-        def marks() -> list[tuple[int, int]]:
-            return [(id(tensor), tensor._version) for tensor in (*inputs, *layer.buffers())]
-
-        before = marks()
-        result, segment = with_segment(function, *inputs)
-        if marks() == before and not result.reads_store:  # which may have changed by the backward pass
-            resident = [weight for weight in layer.parameters() if not hasattr(weight, "ds_id")]
-            saved, others = bytes_by_storage(segment.saved_tensors()), bytes_by_storage([resident, inputs])
-            ledger.keep(segment, sum(size for key, size in saved.items() if key not in others))
+    def run_layer(self, stage: Stage, offload: Offload, function: Callable[..., Any], *inputs: Any) -> Any:
+        current, moved, stage.tiling.spared = ledger.current or _Pass(0), offload.moved_bytes, 0
+        function = stage.tiling.around(stage.model, function) if current.is_tiled else function
+        with offload.around_layer() if current.is_offloaded and self.core.device.type != "cpu" else nullcontext():
+            run = recompute if stage.recomputes(stage.index) else functools.partial(_kept_while_room, stage.model)
+            result = run(function, *inputs)
+        current.offloaded += offload.moved_bytes - moved
+        current.spared_by_tiles = max(current.spared_by_tiles, stage.tiling.spared)
         return result
 
     def expect_backward(self, call: Any) -> None:

@@ -44,6 +44,7 @@ def ring_arguments(
         core_config, core_settings = _for_core(config, settings, replicas)
         parsed = checks.parse(core_config, replicas)
         checks.check_setup(core_config, parsed, core_settings, Placement(ranks))
+        checks.note_unsharded(model, parsed, replicas)
         split = earlier.take_back(model, ranks, settings.partition, is_ring=True)
         shards = SetAsideShards(model)
     dtype = stock.engine_dtype(parsed)
@@ -58,9 +59,7 @@ def ring_arguments(
         if not split:
             _copy_from_first_rank(names, mine, device)
         shards.gather(mine, device, to_device.home_of(parsed, device))
-    for tensor, name in names.items():
-        if tensor not in mine:
-            absent.give_up(tensor, name, dtype)
+    absent.give_up_others(model, names, mine, dtype)
     outer = {name: weight for name, weight in model.named_parameters() if name not in private}
     with failures.together():
         held = {tensor: name for tensor, name in names.items() if tensor in mine}

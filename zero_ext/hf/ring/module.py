@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import transformers
 from torch import nn
 
+from zero_ext import quantized
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.ring.core import RingCore
 from zero_ext.hf.ring.outer import OuterWeights, Slice
@@ -86,7 +87,7 @@ class RingModule(PipelineModule):
         self.outer = OuterWeights(self.layout.slices, self.stage_id, self._grid.get_pipe_parallel_group())
         held = {part.own_name: parameter for part, parameter in self.outer.own.values()}
         for name, weight in self.model.named_parameters():
-            if name in self.layout.private and not weight.is_meta:
+            if name in self.layout.private and not (weight.is_meta or quantized.is_packed(weight)):
                 held[name] = weight
         for name, weight in held.items():
             path, _, key = name.rpartition(".")

@@ -1,8 +1,8 @@
 """The owner's side: runs a layer's forward and backward passes on other ranks' micro-batches, and on its own."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,10 +18,10 @@ from zero_ext.hf.split.absent import running_on
 from zero_ext.patching import overridden
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.backward import StageGraph
+from zero_ext.pipe.runtime.offload import Offload
+from zero_ext.pipe.runtime.recompute import as_switched_now
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wire import StageIO
-
-_SWITCHES = ("training", "_disable_adapters", "_active_adapter")
 
 
 class OwnLayer(Stage):
@@ -74,6 +74,7 @@ class Server:
         self.received: dict[tuple[int, ...], torch.Tensor] = {}
         self.graphs: dict[tuple[int, int], StageGraph] = {}
         self.checkpointed: set[int] = set()
+        self._offloads: dict[int, Offload] = defaultdict(Offload)  # by caller
 
     def forward(self, number: int, caller: int, request: StageIO) -> StageIO:
         code, keys, released, tracks, autocast = request.description
@@ -93,10 +94,12 @@ class Server:
                 )
                 layer.checkpointed = frozenset(self.checkpointed)
                 if tracks and (self._budget or layer.recomputes(number)):
-                    run = functools.partial(_with_switches, _switches_of(layer.model), run)
-                if tracks and self._budget and not layer.recomputes(number):
-                    run = functools.partial(self._budget.run_layer, layer.model, run)
-                reply = graph.end_in_outputs(*self._reply(layer.run_layer(number, run, *inputs), caller))
+                    run = as_switched_now(layer.model, run)
+                if tracks and self._budget:
+                    result = self._budget.run_layer(layer, self._offloads[caller], run, *inputs)
+                else:
+                    result = layer.run_layer(number, run, *inputs)
+                reply = graph.end_in_outputs(*self._reply(result, caller))
             reply.tensors.append(messages.random_state(self._device))
         finally:
             messages.set_random_state(own_state, self._device)
@@ -186,34 +189,6 @@ def _run(
         return _Run(
             layer.forward(call), arguments, before, versions, set(map(id, tensors.from_cache.values())), rebound
         )
-
-
-Switches = tuple[list[tuple[nn.Module, dict[str, Any]]], list[tuple[nn.Parameter, bool]]]
-
-
-def _switches_of(layer: nn.Module) -> Switches:
-    flags = [(part, {key: vars(part)[key] for key in _SWITCHES if key in vars(part)}) for part in layer.modules()]
-    return flags, [(weight, weight.requires_grad) for weight in layer.parameters()]
-
-
-def _with_switches(switches: Switches, run: Callable[..., _Run], *arguments: Any) -> _Run:
-    """A script may switch adapters or modes between a call and the backward pass that recomputes it."""
-    with ExitStack() as stack:
-        for module, flags in switches[0]:
-            stack.enter_context(overridden(module, **flags))
-        for weight, trains in switches[1]:
-            if weight.requires_grad != trains:
-                stack.enter_context(_toggled(weight))
-        return run(*arguments)
-
-
-@contextmanager
-def _toggled(weight: nn.Parameter) -> Iterator[None]:
-    weight.requires_grad = not weight.requires_grad
-    try:
-        yield
-    finally:
-        weight.requires_grad = not weight.requires_grad
 
 
 def _refuse_side_gradient(number: int) -> None:

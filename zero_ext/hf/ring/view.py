@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from zero_ext import quantized
 from zero_ext.checkpoint.saved.names import slice_name
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import CheckpointError
 from zero_ext.hf.split.view import SplitModelView
+from zero_ext.pipe.checkpoint.views import frozen_names
 
 
 class RingView(SplitModelView):
@@ -25,9 +27,8 @@ class RingView(SplitModelView):
     def stored_state(self) -> dict[str, Any]:
         state, private = self.state(), self.engine.module.layout.private
         outer = {id(weight) for name, weight in self.module.named_parameters() if name not in private}
-        for name in [name for name, value in state.items() if id(value) in outer] if self.engine.global_rank else ():
-            del state[name]
-        return state
+        elsewhere = {name for name, value in state.items() if id(value) in outer and self.engine.global_rank}
+        return quantized.without(state, elsewhere)
 
     _header_state = stored_state
 
@@ -51,8 +52,5 @@ class AdapterView(RingView):
 
     def stored_state(self) -> dict[str, Any]:
         state, adapters = super().stored_state(), set(self.module.peft_config)  # type: ignore[arg-type]
-        for name in self.engine.module.layout.private.keys() & state.keys():
-            is_frozen = isinstance(state[name], torch.nn.Parameter) and not state[name].requires_grad
-            if is_frozen and adapters.isdisjoint(name.split(".")):
-                del state[name]
-        return state
+        private = frozen_names(state) & self.engine.module.layout.private.keys()
+        return quantized.without(state, {name for name in private if adapters.isdisjoint(name.split("."))})

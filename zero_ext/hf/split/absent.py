@@ -1,6 +1,6 @@
 """Tensors whose data is on another stage. They have a shape and a dtype, and any use of their data raises."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from zero_ext import quantized
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.swapping import become
 
@@ -100,6 +101,17 @@ class AbsentParameter(_Absent, torch.nn.Parameter):
 
 class AbsentBuffer(_Absent, torch.Tensor):
     """A buffer of another stage, on the meta device."""
+
+
+def give_up_others(
+    model: torch.nn.Module, names: Mapping[torch.Tensor, str], mine: Container[torch.Tensor], dtype: torch.dtype | None
+) -> None:
+    for layer in quantized.layers_of(model).values():
+        if layer.weight not in mine:
+            quantized.drop_scales(layer)
+    for tensor, name in names.items():
+        if tensor not in mine:
+            give_up(tensor, name, None if quantized.is_packed(tensor) else dtype)
 
 
 def give_up(tensor: torch.Tensor, name: str, dtype: torch.dtype | None) -> None:

@@ -52,6 +52,7 @@ def split_arguments(
             schedule, placement = plan.mode.schedule, plan.placement
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         checks.check_setup(config, parsed, settings, placement)
+        checks.note_unsharded(model, parsed, replicas)
         with failures.together(), checks.explained(model):
             if not split:
                 survey.rehearse(partition)
@@ -65,9 +66,7 @@ def split_arguments(
         gc.collect()  # a copy whose modules refer to themselves would keep its scratch buffer
     with failures.together():
         to_device.place(model, mine, tied, parsed, device, dtype)
-    for tensor, name in ownership.names.items():
-        if tensor not in mine:
-            absent.give_up(tensor, name, dtype)
+    absent.give_up_others(model, ownership.names, mine, dtype)
     earlier.remember(model, survey, schedule, placement, partition)
     # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
     anatomy.base._kernels_device = device

@@ -11,8 +11,10 @@ import torch.distributed as dist
 import transformers
 from deepspeed.runtime.config import DeepSpeedConfig
 
+from zero_ext import quantized
 from zero_ext.config import PipelineSettings
-from zero_ext.errors import ConfigError
+from zero_ext.errors import ConfigError, warn
+from zero_ext.hf import quantizing
 from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.split import absent, earlier
 from zero_ext.hf.split.anatomy import SplitError
@@ -32,6 +34,7 @@ def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is
             f"zero_ext.pipeline.stages splits a Transformers model or a PEFT wrapper of one, and the model is a "
             f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."
         )
+    _check_quantization(model)
     if dist.get_world_size() % (settings.stages or 1):
         raise ConfigError(
             f"zero_ext.pipeline.stages is {settings.stages}, which does not divide the job's "
@@ -44,6 +47,29 @@ def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is
     ):
         raise ConfigError(
             "This model holds one that has already been split. Save that, load it again, and wrap it then."
+        )
+
+
+def _check_quantization(model: Any) -> None:
+    if quantizer := getattr(base_of(within(model)), "hf_quantizer", None):
+        quantizing.check_method(quantizer.quantization_config)
+    for name, module in model.named_modules():
+        if any(map(quantized.is_packed, module.parameters(recurse=False))) and (
+            not quantized.is_layer(module) or module.weight.requires_grad
+        ):
+            raise ConfigError(
+                f"{name} is a quantized {type(module).__name__}, or one that trains. zero_ext.pipeline.stages takes "
+                "only frozen Linear4bit and Linear8bitLt layers."
+            )
+
+
+def note_unsharded(model: Any, parsed: Any, replicas: int) -> None:
+    offload = parsed.zero_config.offload_param
+    would_move = replicas > 1 or (offload is not None and offload.device != "none")
+    if parsed.zero_optimization_stage == 3 and would_move and quantized.layers_of(model):
+        warn(
+            "quantized weights stay whole on their stage's device, so ZeRO-3 shards and offloads only the others. "
+            "To divide them further, raise zero_ext.pipeline.stages."
         )
 
 

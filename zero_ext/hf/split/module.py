@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from zero_ext import quantized
 from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.split import objectives, own_saving
@@ -132,7 +133,8 @@ class SplitModel(PipelineModule):
 
     def _shared_tensors(self) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
         for tensor, stages in self._ownership.stages.items():
-            if len(holders := sorted({self.placement.rank_of(stage) for stage in stages})) > 1:
+            holders = sorted({self.placement.rank_of(stage) for stage in stages})
+            if len(holders) > 1 and not quantized.is_packed(tensor):
                 yield tensor, tuple(holders)
 
     def _group_of(self, stages: tuple[int, ...]) -> Any:
@@ -151,20 +153,22 @@ def _broadcast(buffer: torch.Tensor, source: int, group: Any) -> None:
         buffer.copy_(value)
 
 
+def _is_for_engine(tensor: torch.Tensor | None) -> bool:
+    return tensor is not None and not (tensor.is_meta or quantized.is_packed(tensor))
+
+
 def _mirror(original: nn.Module, mirror: nn.Module, blocks: set[nn.Module]) -> nn.Module:
-    """Register what is not on the meta device: whole blocks as they are, and the rest on bare modules.
+    """Register what is neither packed nor on the meta device: whole blocks as they are, and the rest on bare modules.
 
     The modules around the blocks stay out, so that nothing of DeepSpeed's sees other ranks' weights or hooks the glue.
     """
-    mirror._parameters.update({name: p for name, p in original._parameters.items() if p is not None and not p.is_meta})
+    mirror._parameters.update({name: p for name, p in original._parameters.items() if _is_for_engine(p)})
     mirror._non_persistent_buffers_set = original._non_persistent_buffers_set
     held = {name: buffer for name, buffer in original._buffers.items() if buffer is None or not buffer.is_meta}
     # One dict for both, since a cast replaces the buffers.
     mirror._buffers = original._buffers if len(held) == len(original._buffers) else held
     for name, child in original._modules.items():
-        present = (
-            [not tensor.is_meta for tensor in (*child.parameters(), *child.buffers())] if child is not None else []
-        )
+        present = list(map(_is_for_engine, (*child.parameters(), *child.buffers()))) if child is not None else []
         if child is not None and any(present):
             mirror._modules[name] = child if child in blocks and all(present) else _mirror(child, nn.Module(), blocks)
     return mirror

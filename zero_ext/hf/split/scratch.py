@@ -10,29 +10,42 @@ import numpy
 import torch
 from torch import nn
 
+from zero_ext import quantized
 from zero_ext.hf.deferred import Deferred
 
 _RANDOM_ELEMENTS = 2**20
 _STEP, _OFFSETS = 64, 61  # elements between the starts of two matrices, which keeps them aligned and different
 
 
+class _Unquantized(nn.Linear):
+    """Takes the place of a quantized layer, and like that takes inputs of any dtype."""
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        product = nn.functional.linear(inputs.to(self.weight.dtype), self.weight)
+        return (product if self.bias is None else product + self.bias).to(inputs.dtype)
+
+
 def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | None) -> Any:
     """The model's own weights may be on the meta device. Its state is left alone, whatever the copy does."""
     generator = torch.Generator().manual_seed(0)
     noise = 0.03 * torch.randn(_RANDOM_ELEMENTS, generator=generator, device="cpu")
-    plain = [
-        weight
+    forms = {
+        weight: (weight.shape, dtype or weight.dtype)
         for weight in model.parameters()
         if type(weight) in (nn.Parameter, Deferred) and weight.is_floating_point()
-    ]
-    largest = max((weight.numel() for weight in plain), default=0) + _STEP * _OFFSETS
-    buffers = {kind: _filled(largest, kind, device, noise) for kind in {dtype or weight.dtype for weight in plain}}
+    }
+    packed, usual = quantized.layers_of(model).values(), next((kind for _, kind in forms.values()), torch.float32)
+    forms |= {layer.weight: (torch.Size((layer.out_features, layer.in_features)), usual) for layer in packed}
+    largest = max((shape.numel() for shape, _ in forms.values()), default=0) + _STEP * _OFFSETS
+    buffers = {kind: _filled(largest, kind, device, noise) for kind in {kind for _, kind in forms.values()}}
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
-    for number, weight in enumerate(plain):
-        data = buffers[dtype or weight.dtype][number % _OFFSETS * _STEP :][: weight.numel()].view(weight.shape)
+    for number, (weight, (shape, kind)) in enumerate(forms.items()):
+        data = buffers[kind][number % _OFFSETS * _STEP :][: shape.numel()].view(shape)
         # Vectors are mostly the scales of norms. Small ones would hide what the layers add.
-        shared[id(weight)] = twin = nn.Parameter(data + 1 if weight.dim() < 2 else data.data, weight.requires_grad)
-        vars(twin).update(vars(weight))
+        shared[id(weight)] = twin = nn.Parameter(data + 1 if len(shape) < 2 else data.data, weight.requires_grad)
+        vars(twin).update({} if quantized.is_packed(weight) else vars(weight))
+    scales = (vars(layer).get(name) for layer in packed for name in ("quant_state", "state"))
+    shared |= {id(state): None for state in scales if state is not None}
     for module in model.modules():
         for buffer in module.buffers(recurse=False):
             data = torch.zeros_like(buffer, device=device) if buffer.is_meta else buffer.detach()
@@ -44,6 +57,8 @@ def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
             if inspect.ismethod(hook) and not isinstance(hook.__self__, nn.Module):
                 shared[id(hook)] = hook
     twin_model = copy.deepcopy(model, shared)
+    for layer in packed:
+        shared[id(layer)].__class__ = _Unquantized
     for module in twin_model.modules():
         if vars(module).get("gradient_checkpointing"):
             module.gradient_checkpointing = False  # type: ignore[assignment]

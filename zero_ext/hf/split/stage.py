@@ -45,6 +45,9 @@ class ModelStage(Stage):
     def parameters(self) -> Iterator[torch.nn.Parameter]:
         return iter(self._parameters)
 
+    def layer(self, number: int) -> Any:
+        return self._anatomy.layers[number]
+
     def units(self) -> list[Unit]:
         return self._units
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zero_ext import quantized
 from zero_ext.hf import loading
 from zero_ext.hf.deferred import Deferred
 
@@ -32,10 +33,10 @@ def place(
     groups: dict[tuple[torch.device, torch.dtype | None], list[str]] = {}
     for tensor, name in names.items():
         home, cast = device, None
-        if isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, nn.Parameter) and not quantized.is_packed(tensor):
             if tensor.dtype in _CASTABLE and not any(re.search(pattern, name) for pattern in in_fp32):
                 cast = dtype
-            if tensor not in tied:  # a quantized weight has its own way of moving, which the engine will take
+            if tensor not in tied:  # a subclass may have its own way of moving, which the engine will take
                 is_plain = type(tensor) is nn.Parameter or isinstance(tensor, Deferred)
                 home = home_of(parsed, device) if is_plain else tensor.device
         groups.setdefault((home, cast), []).append(name)

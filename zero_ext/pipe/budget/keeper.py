@@ -6,7 +6,7 @@ import operator
 import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zero_ext import comm
@@ -17,15 +17,16 @@ from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
 from zero_ext.pipe.budget.batches import Lookahead, Sizes, size_of_inputs
 from zero_ext.pipe.budget.meter import ByteMeter, size_of
 from zero_ext.pipe.budget.planner import report, search
-from zero_ext.pipe.budget.planner.costs import Choice, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.costs import Choice, StageCost, choices_of
 from zero_ext.pipe.budget.planner.layouts import Layout
 from zero_ext.pipe.budget.planner.search import USABLE, Job, Peaks, Plan
 from zero_ext.pipe.budget.planner.sizes import Costs, Measurements, Size, largest
 from zero_ext.pipe.budget.planner.state import Training, Weights
-from zero_ext.pipe.budget.probe import StageProbe
+from zero_ext.pipe.budget.rehearsal import measure_stages
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.plan import schedules
+from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.stage import Stage
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class MemoryBudget:
         self._kept_whole, self._has_statistics = setting.limit_weights_kept_whole(engine), has_statistics(engine.device)
         self._chosen = engine.schedule_name, engine.reduce_mode
         self._measured_for: Any = None
-        self._upcoming: dict[int, deque[tuple[frozenset[int], StageCost, Sizes]]] = {}
+        self._upcoming: dict[int, deque[tuple[Choice, StageCost, Sizes]]] = {}
         self._resident_at: dict[int, int] = {}  # by the number of steps taken
         self._printed, self._steps_to_check, self._is_evaluating = "", 0, False
         self.plan: Plan | None = None
@@ -77,8 +78,8 @@ class MemoryBudget:
         """Collective. Measures the stages if this step has a micro-batch larger than any before, and plans."""
         self._upcoming = {}
         for stage in engine.stages:
-            stage.recomputed = frozenset()
-        state = _what_costs_depend_on(engine.module)
+            stage.recomputed, stage.is_tiled, stage.offload = frozenset(), False, None
+        state = _what_costs_depend_on(engine.module, engine.pipelined.model)
         changed, *unforeseen = self._world.max(state != self._measured_for, *self._by_rank(*self._unforeseen))
         self._all_unforeseen = tuple(map(Peaks, unforeseen[::2], unforeseen[1::2]))
         if changed:
@@ -105,14 +106,18 @@ class MemoryBudget:
     def before_forward(self, stage: Stage, inputs: Any) -> None:
         if not self._upcoming:
             return
-        stage.recomputed, cost, sizes = self._upcoming[stage.index].popleft()
+        choice, cost, sizes = self._upcoming[stage.index].popleft()
         is_new = stage.index == 0 and not sizes and not self._measurements.covers(size_of_inputs(inputs))
         if (is_new or size_of(inputs) > cost.input * 1.01) and self._may_differ:
-            stage.recomputed = _layers_of(stage, cost, ladder_of(cost).lowest(lambda _: False))
+            choice = choices_of(cost).leanest()
             warn(
                 f"stage {stage.index} got other or larger inputs than the memory plan foresaw, so it recomputes all "
                 "that it can for them. The budget may not hold. Start training with the largest micro-batch."
             )
+        # A stage's first block is what precedes its layers. The user's own settings recompute those that may not keep.
+        chosen = (position for position in choice.recomputed if cost.blocks[position].may_keep)
+        stage.recomputed = frozenset(stage.layers[position - 1] for position in chosen)
+        stage.is_tiled, stage.offload = choice.is_tiled, Offload() if choice.is_offloaded else None
 
     @contextmanager
     def checking(self, engine: "PipelineEngine") -> Iterator[Callable[[], None]]:
@@ -190,14 +195,8 @@ class MemoryBudget:
         if self._world.max(batch is None)[0]:
             raise _FetchFailed
         assert batch is not None
-        with ExitStack() as stack:
-            probes = {
-                stage.index: stack.enter_context(StageProbe(stage, engine.module, engine.pipelined))
-                for stage in engine.stages
-            }
-            engine.rehearse(*batch, step.objective)
-        kind = size_of_inputs(batch[0]).kind if 0 in probes else None
-        costs = {index: probe.cost for index, probe in probes.items()}
+        costs = measure_stages(engine, batch, step.objective, self._budgets[self._rank] * USABLE, self._world)
+        kind = size_of_inputs(batch[0]).kind if 0 in costs else None
         mine = _Findings(engine.grid.data_parallel_id, self._rank, kind, costs, *setting.state_of(engine))
         everyone: list[_Findings] = [pickle.loads(message) for message in self._world.all_gather(pickle.dumps(mine))]
         for each in step.sizes[index]:
@@ -251,7 +250,7 @@ class MemoryBudget:
 
     def _adopt(self, step: _Step, plan: Plan, job: Job) -> None:
         engine, known, self._largest = step.engine, self._measurements, self._widest(step)
-        if any(choice.recomputed for rank in plan.ranks for choice in rank.choices):
+        if any(choice.saves_memory for rank in plan.ranks for choice in rank.choices):
             for size in _largest_first(step.sizes)[::-1]:
                 if size.elements < _MUCH_SMALLER * known.fewest_elements(size):
                     self._measure(step, size, keep_plans=True)
@@ -263,15 +262,16 @@ class MemoryBudget:
         spare = plan.ranks[self._rank].spare_per_micro_batch
         for stage in engine.stages:
             planned, cost = plan.choice_of(stage.index), self.costs[stage.index]
-            picks: dict[Sizes, tuple[frozenset[int], StageCost]] = {(): (_layers_of(stage, cost, planned), cost)}
-            for sizes in set(step.sizes) - {()} if planned.recomputed else ():
+            picks: dict[Sizes, tuple[Choice, StageCost]] = {(): (planned, cost)}
+            for sizes in set(step.sizes) - {()} if planned.saves_memory else ():
                 own = largest((known.at(size)[stage.index],) for size in sizes)[0]
-                picks[sizes] = _layers_of(stage, own, search.choice_within(own, planned, spare)), own
+                picks[sizes] = search.choice_within(own, planned, spare), own
             self._upcoming[stage.index] = deque((*picks.get(sizes, picks[()]), sizes) for sizes in step.sizes)
 
     def _announce(self, engine: "PipelineEngine", plan: Plan, job: Job) -> None:
         """Again only when a choice has changed."""
-        choices_made = repr((plan.mode, [[choice.recomputed for choice in rank.choices] for rank in plan.ranks]))
+        choices = (choice for rank in plan.ranks for choice in rank.choices)
+        choices_made = repr((plan.mode, [(each.recomputed, each.is_tiled, each.is_offloaded) for each in choices]))
         if engine.global_rank == 0 and choices_made != self._printed:
             title = f"zero_ext: memory plan for {job.num_micro_batches} micro-batches, {report.mode_text(plan)}"
             print(f"{title}\n{report.plan_table(plan, job, _partition_of(self.costs))}", flush=True)
@@ -289,11 +289,6 @@ class _Findings(NamedTuple):
     training: Training
 
 
-def _layers_of(stage: Stage, cost: StageCost, choice: Choice) -> frozenset[int]:
-    """Without those that the user's own settings recompute. A stage's first block is what precedes its layers."""
-    return frozenset(stage.layers[position - 1] for position in choice.recomputed if cost.blocks[position].may_keep)
-
-
 def _partition_of(costs: Costs) -> tuple[int, ...]:
     return tuple(len(cost.blocks) - 2 for cost in costs)
 
@@ -302,6 +297,6 @@ def _largest_first(sizes: list[Sizes]) -> list[Size]:
     return sorted(set(itertools.chain(*sizes)), key=lambda size: (-size.elements, size))
 
 
-def _what_costs_depend_on(module: Any) -> Any:
-    checkpointed = sum(vars(part).get("gradient_checkpointing") is True for part in module.modules())
+def _what_costs_depend_on(module: Any, model: Any) -> Any:
+    checkpointed = sum(vars(part).get("gradient_checkpointing") is True for part in model.modules())
     return sum(p.requires_grad for p in module.parameters()), checkpointed, module.activation_checkpoint_interval

@@ -23,7 +23,9 @@ from zero_ext.pipe.budget.planner.costs import Block, StageCost
 from zero_ext.pipe.budget.recorder import Recorder
 from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.protocol import Pipelined
+from zero_ext.pipe.runtime.offload import is_movable
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
 
 
 class _Bridge(torch.autograd.Function):
@@ -112,6 +114,7 @@ class StageProbe:
         self._outside, self._anchor = Recorder(), _anchor()
         self._layers: dict[int, Block] = {}
         self._inputs: dict[int, tuple[dict[Key, int], set[Key]]] = {}  # each layer's, and which it saved
+        self._spared: dict[int, float] = {}  # by tiles, in each layer
         self._counted: set[torch.Tensor] = set()
         self._front: dict[Key, int] = {}  # what was alive when the first layer started
         self._front_block: Block | None = None
@@ -124,6 +127,23 @@ class StageProbe:
 
     def __exit__(self, *_: object) -> None:
         self._stage.probe = None
+
+    @property
+    def has_tiled(self) -> bool:
+        return any(self._spared.values())
+
+    def bound_without_tiles(self) -> StageCost:
+        """For layers that may be too large to be measured whole."""
+        assert self.cost is not None
+        front, *layers, back = self.cost.blocks
+        spared = (self._spared.get(number, max(self._spared.values(), default=0)) for number in self._stage.layers)
+        blocks = (
+            block._replace(
+                saved=block.saved + more, peak=block.peak + more * PEAK_OVER_SAVED, deferred=block.deferred + more
+            )
+            for block, more in zip(layers, spared, strict=True)
+        )
+        return self.cost._replace(blocks=(front, *blocks, back))
 
     def paused(self) -> AbstractContextManager[None]:
         return self._outside.paused()
@@ -196,8 +216,10 @@ class StageProbe:
         args, values = _bridged((args, list(kwargs.values())), [anchor])
         watched = [*tensors_in((args, values)), *self._module.buffers()]
         before = [tensor._version for tensor in watched], _host_random_state(), list(map(id, self._module.buffers()))
+        self._stage.tiling.spared = 0
         with recorder.recording():
             outputs = function(*args, **dict(zip(kwargs, values, strict=True)))
+        self._spared[number] = self._stage.tiling.spared
         after = [tensor._version for tensor in watched], _host_random_state(), list(map(id, self._module.buffers()))
         torch.clear_autocast_cache()
         # A second run must find what the first found, and must not update statistics again.
@@ -208,6 +230,10 @@ class StageProbe:
         given, made = bytes_by_storage((args, values)), bytes_by_storage(outputs)
         saved_output = sum(size for key, size in made.items() if key in recorder.saved and key not in given)
         saved = sum(size for key, size in recorder.alive().items() if key not in made) + saved_output
+        # What the layer keeps past autograd, as on a custom function's context, stays even if it is recomputed.
+        pinned = sum(size for key, size in recorder.alive().items() if key not in made and key not in recorder.saved)
+        random_state = torch.get_rng_state().nbytes * (get_accelerator().device_name() == "cpu")
+        first = [tensor for tensor in tensors_in((args, values))[:1] if is_movable(tensor)]
         forward_seconds, deferred = recorder.seconds, recorder.deferred_bytes
         root = _root_of(outputs)
         _backward(root, [anchor], recorder)
@@ -218,12 +244,13 @@ class StageProbe:
             forward=forward_seconds,
             input_backward=backward_seconds - weight_seconds,
             weight_backward=weight_seconds,
-            input=torch.get_rng_state().nbytes * (get_accelerator().device_name() == "cpu"),
+            input=pinned + random_state,
             saved=saved,
             saved_output=saved_output,
             peak=recorder.peak,
             deferred=deferred,
             gradients=_gradient_bytes(recorder, self._counted),
+            movable=size_of(first) * (not self._module.activation_checkpoint_interval),
             may_keep=not always,
             may_recompute=bool(repeatable and root is not None and not self._module.activation_checkpoint_interval),
         )
@@ -242,6 +269,7 @@ class StageProbe:
                 input=block.input + sum(own.values()),
                 saved=block.saved + kept,
                 saved_input=kept,
+                movable=min(block.movable, sum(own.values())),
                 peak=block.peak + sum(own.values()),
             )
         # Layers that are alike share their best time, which takes out noise and the cost of a first call.

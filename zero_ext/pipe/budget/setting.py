@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
+from zero_ext import quantized
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
@@ -76,16 +77,18 @@ def elements_of(parameter: torch.Tensor) -> int:
 def weights_of(parameters: Iterable[torch.Tensor], width: int | None = None) -> Weights:
     """As one unit. ``width`` is the bytes of an element once the engine has cast the floating-point ones."""
     parameters = list(dict.fromkeys(parameters))
+    packed = sum(t.nbytes for p in parameters if quantized.is_packed(p) for t in (p, *quantized.scales_of(p)))
+    parameters = [p for p in parameters if not quantized.is_packed(p)]
     sizes = [elements_of(p) * (width if width and p.is_floating_point() else p.element_size()) for p in parameters]
     trainable = [elements_of(p) for p in parameters if p.requires_grad]
     frozen = sum(size for p, size in zip(parameters, sizes, strict=True) if not p.requires_grad)
-    return Weights(sum(trainable), frozen, max(trainable, default=0), sum(sizes))
+    return Weights(sum(trainable), frozen, max(trainable, default=0), sum(sizes), packed_bytes=packed)
 
 
 def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
     """This rank's, as its engine has them."""
     module, zero_stage = engine.module, engine.zero_optimization_stage()
-    parameters = list(module.parameters())
+    parameters = [*module.parameters(), *filter(quantized.is_packed, quantized.tensors_of(engine.pipelined.model))]
     units = [unit for stage in engine.stages for unit in stage.units()]
     in_units = {parameter for unit in units for parameter in unit}
     # What is in no unit is gathered, and waits to be reduced, beside them.
@@ -104,6 +107,7 @@ def _bytes_at_rest(engine: "PipelineEngine", others: Any = ()) -> int:
     """Counted, because DeepSpeed's releases and settings differ in what they copy, share and offload."""
     module = engine.module
     found = [*module.parameters(), *module.buffers(), *(getattr(p, "ds_tensor", None) for p in module.parameters())]
+    found += quantized.tensors_of(engine.pipelined.model)
     if engine.optimizer is not engine.basic_optimizer:
         held = {name: value for name, value in vars(engine.optimizer).items() if name != "state"}
         found += [held, [vars(bucket) for bucket in held.get("ipg_buckets", {}).values()]]

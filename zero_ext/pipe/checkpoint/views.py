@@ -16,7 +16,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.module import TiedLayerSpec
 
-from zero_ext import comm
+from zero_ext import comm, quantized
 from zero_ext.checkpoint.masters import size_of
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
@@ -40,13 +40,12 @@ def host_copy(value: Any) -> Any:
         return value.detach().to("cpu", copy=True)
 
 
+def frozen_names(state: dict[str, Any]) -> set[str]:
+    return {name for name, value in state.items() if isinstance(value, torch.nn.Parameter) and not value.requires_grad}
+
+
 def without_frozen(state: dict[str, Any], exclude: bool) -> dict[str, Any]:
-    frozen = (
-        name for name, value in state.items() if isinstance(value, torch.nn.Parameter) and not value.requires_grad
-    )
-    for name in list(frozen) if exclude else ():
-        del state[name]
-    return state
+    return quantized.without(state, frozen_names(state) if exclude else set())
 
 
 class PipelineView(ModelView):

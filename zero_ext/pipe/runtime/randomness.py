@@ -18,6 +18,9 @@ class RandomState:
         self.device_type: str = get_accelerator().device_name()
         self._states, self._tracked = _states(), checkpointing.get_cuda_rng_tracker().get_states()
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and all(map(torch.equal, self._states, other._states))
+
     def _restore(self) -> None:
         _set_states(self._states)
         checkpointing.get_cuda_rng_tracker().set_states(self._tracked)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.patching import overridden
 from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.saved_tensors import SavedTensor
 
+_SWITCHES = ("training", "_disable_adapters", "_active_adapter")
 _IN_PLACE = "Make that operation out of place, or leave the layer out of checkpointable_layers."
 
 
@@ -28,24 +30,29 @@ def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
         return function(*args, **kwargs)
     inputs = TensorTemplate.of((args, kwargs))[1]
     versions = [tensor._version for tensor in inputs]
-    outputs, segment = with_segment(function, *args, **kwargs)
+    outputs = (segment := Segment(function, args, kwargs)).run(*args, **kwargs)
     segment.forget_saved()
     if versions != [tensor._version for tensor in inputs]:
         raise ZeroExtError(f"A checkpointed layer changed its input in place, so it cannot be recomputed. {_IN_PLACE}")
     return outputs
 
 
-def with_segment(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, "Segment"]:
-    """Call ``function``. It is recomputed only if ``forget_saved`` is called before its backward pass."""
-    segment = Segment(function, *TensorTemplate.of((args, kwargs)))
-    try:
-        with saved_tensors_hooks(segment.pack, SavedTensor.unpack):
-            return function(*args, **kwargs), segment
-    except BaseException:
-        segment.forget_saved()
-        raise
-    finally:
-        torch.clear_autocast_cache()  # or it would keep the 16-bit weights that this layer no longer saves
+def as_switched_now(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A script may switch adapters or modes between a call and the backward pass that recomputes it."""
+    flags = [(part, {key: vars(part)[key] for key in _SWITCHES if key in vars(part)}) for part in module.modules()]
+    trained = [(weight, weight.requires_grad) for weight in module.parameters()]
+
+    def switched(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for part, values in flags:
+                if any(vars(part)[key] != value for key, value in values.items()):
+                    stack.enter_context(overridden(part, **values))
+            for weight, trains in trained:
+                if weight.requires_grad != trains:
+                    stack.callback(weight.requires_grad_(trains).requires_grad_, not trains)
+            return function(*args, **kwargs)
+
+    return switched
 
 
 def checkpoint_function(module: Any) -> Callable[..., Any]:
@@ -99,6 +106,15 @@ class TensorTemplate:
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         return cls([cls if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves], spec), tensors
 
+    @property
+    def constants(self) -> tuple[Any, ...]:
+        return tuple(self._leaves)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it holds nothing that a call could change."""
+        return all(leaf is TensorTemplate or isinstance(leaf, int | float | str | None) for leaf in self._leaves)
+
     def filled(self, tensors: Any) -> Any:
         supply = iter(tensors)
         leaves = [next(supply) if leaf is TensorTemplate else leaf for leaf in self._leaves]
@@ -119,17 +135,29 @@ class _Recomputed(Exception):
 
 
 class Segment:
-    def __init__(self, function: Callable[..., Any], template: TensorTemplate, inputs: list[torch.Tensor]) -> None:
-        self._function, self._template = function, template
+    """One call of ``function``, which is recomputed only if ``forget_saved`` comes before its backward pass."""
+
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, random: RandomState | None = None) -> None:
+        self._function, (self._template, inputs) = function, TensorTemplate.of((args, kwargs))
         self._needs_gradient = [tensor.requires_grad for tensor in inputs]
         self._kept = _KeepInputs.apply(torch.empty(0, requires_grad=True), *(tensor.detach() for tensor in inputs))
-        self._random = RandomState()
+        self._random = random or RandomState()
         kind = self._random.device_type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self._saved: list[weakref.ref[SavedTensor]] = []
         self._shapes: list[torch.Size] = []
 
-    def pack(self, tensor: torch.Tensor) -> SavedTensor:
+    def run(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with saved_tensors_hooks(self._pack, SavedTensor.unpack):
+                return self._function(*args, **kwargs)
+        except BaseException:
+            self.forget_saved()
+            raise
+        finally:
+            torch.clear_autocast_cache()  # or it would keep the 16-bit weights that this layer no longer saves
+
+    def _pack(self, tensor: torch.Tensor) -> SavedTensor:
         """The tensor stays until the layer returns, since the layer itself may call ``autograd.grad``."""
         saved = SavedTensor(self._recompute, tensor.detach())
         self._saved.append(weakref.ref(saved))

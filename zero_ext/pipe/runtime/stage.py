@@ -13,7 +13,9 @@ from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
 from zero_ext.pipe import interleaving
 from zero_ext.pipe.loss import Objective, Outcome
+from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.recompute import checkpoint_function, recompute
+from zero_ext.pipe.runtime.tiling import Tiling
 
 Unit = list[torch.nn.Parameter]
 
@@ -35,6 +37,8 @@ class Stage(abc.ABC):
         self.index, self.layers, self.name = index, layers, f"Stage {index}"
         self.recomputed: frozenset[int] = frozenset()  # may change between two forward passes
         self.checkpointed: frozenset[int] = frozenset()  # recomputed too, by the model's own settings
+        self.tiling, self.is_tiled = Tiling(), False  # as may this, and the next
+        self.offload: Offload | None = None  # takes the inputs of the recomputed layers
         self.probe: Probe | None = None
         self.before_unit: Callable[[int], None] = lambda position: None  # ZeRO gathers weights here
         self.enter_loss: Callable[[], None] = lambda: None  # lets an error name the loss as its place
@@ -53,9 +57,17 @@ class Stage(abc.ABC):
 
     def run_layer(self, number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Every kind of stage calls its layers through this. ``number`` counts through the whole model."""
+        if self.is_tiled and isinstance(layer := self.layer(number), torch.nn.Module):
+            function = self.tiling.around(layer, function)
         if self.probe is not None:
             return self.probe.run_layer(number, function, *args, **kwargs)
-        return recompute(function, *args, **kwargs) if self.recomputes(number) else function(*args, **kwargs)
+        if not self.recomputes(number):
+            return function(*args, **kwargs)
+        with nullcontext() if self.offload is None else self.offload.around_layer():
+            return recompute(function, *args, **kwargs)
+
+    def layer(self, number: int) -> Any:
+        raise NotImplementedError
 
     def recomputes(self, number: int) -> bool:
         return number in self.recomputed or number in self.checkpointed
@@ -90,6 +102,9 @@ class LayerStage(Stage):
 
     def parameters(self) -> Iterator[torch.nn.Parameter]:
         return iter(dict.fromkeys(_parameters_of(self._functions) + self._loss_parameters()))
+
+    def layer(self, number: int) -> Any:
+        return self._functions[number - self.layers.start]
 
     def units(self) -> list[Unit]:
         in_loss = set(self._loss_parameters())

@@ -1,4 +1,4 @@
-"""What one micro-batch costs in one stage, in seconds and bytes, for each choice of layers to recompute."""
+"""What one micro-batch costs in one stage, in seconds and bytes, for each choice of how to save memory."""
 
 import bisect
 import functools
@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 # A weight pass that runs on its own reads activations and gradients from memory a second time.
 _SPLIT_OVERHEAD = 1.1
+# Where whole layers fit too, tiles must win by this factor, so that noise in measured times does not decide.
+_TILES_MUST_WIN_BY = 1.05
 
 
 class Block(NamedTuple):
@@ -23,8 +25,10 @@ class Block(NamedTuple):
     peak: float = 0  # the most that its own two passes hold, with what it keeps
     deferred: float = 0  # held from an input pass until the weight pass
     gradients: float = 0  # of its weights
+    movable: float = 0  # of its input, which can wait in host memory
     may_keep: bool = True
     may_recompute: bool = False
+    tiled: "Block | None" = None  # with its MLP and norms in tiles, if that changes anything
 
 
 class StageCost(NamedTuple):
@@ -36,13 +40,15 @@ class StageCost(NamedTuple):
 
 def combined(one: StageCost, other: StageCost, mix: Callable[[float, float], float]) -> StageCost:
     """Two costs of the same stage made into one, figure by figure."""
-    blocks = (
-        Block._make((*map(mix, a[:-2], b[:-2]), a.may_keep and b.may_keep, a.may_recompute and b.may_recompute))
-        for a, b in zip(one.blocks, other.blocks, strict=True)
-    )
-    return StageCost(
-        tuple(blocks), mix(one.input, other.input), mix(one.output, other.output), one.splits or other.splits
-    )
+
+    def mixed(a: Block, b: Block) -> Block:
+        tiled = (a.tiled or b.tiled) and mixed(*((each.tiled or each)._replace(tiled=None) for each in (a, b)))
+        return Block._make(
+            (*map(mix, a[:-3], b[:-3]), a.may_keep & b.may_keep, a.may_recompute & b.may_recompute, tiled)
+        )
+
+    blocks = tuple(mixed(*pair) for pair in zip(one.blocks, other.blocks, strict=True))
+    return StageCost(blocks, mix(one.input, other.input), mix(one.output, other.output), one.splits or other.splits)
 
 
 class Link(NamedTuple):
@@ -74,17 +80,25 @@ class Choice(NamedTuple):
     input_backward: float
     weight_backward: float
     memory: Memory
+    is_tiled: bool
+    is_offloaded: bool  # the inputs of the recomputed blocks wait in host memory
+
+    @property
+    def saves_memory(self) -> bool:
+        return bool(self.recomputed) or self.is_tiled
 
 
-def choice(stage: StageCost, recomputed: frozenset[int]) -> Choice:
+def choice(stage: StageCost, recomputed: frozenset[int], is_tiled: bool = False, is_offloaded: bool = False) -> Choice:
     kept, shared = [], 0.0
     for position, block in enumerate(stage.blocks):
         again = position in recomputed
         # A tensor between two blocks counts once, though both keep it.
+        shared = max(shared, block.movable * (again and is_offloaded))
         kept.append((block.input if again else block.saved) - min(shared, block.input if again else block.saved_input))
         shared = 0 if again else block.saved_output
 
-    before = held = sum(kept)
+    held = sum(kept)
+    before = held + is_offloaded * max((stage.blocks[p].movable for p in recomputed), default=0)  # one is on its way
     peak = first_peak = split_peak = gradients = deferred = 0.0
     for block, own in zip(reversed(stage.blocks), reversed(kept), strict=True):
         before -= own
@@ -98,23 +112,26 @@ def choice(stage: StageCost, recomputed: frozenset[int]) -> Choice:
     inputs = sum(b.input_backward for b in stage.blocks) + sum(stage.blocks[p].forward for p in recomputed)
     if not stage.splits:
         memory = Memory(held, held, peak, first_peak, peak)
-        return Choice(recomputed, forward, inputs + weights, 0.0, inputs + weights, memory)
+        return Choice(recomputed, forward, inputs + weights, 0.0, inputs + weights, memory, is_tiled, is_offloaded)
     memory = Memory(held, deferred, peak, first_peak, split_peak)
-    return Choice(recomputed, forward, inputs + weights, inputs, weights * _SPLIT_OVERHEAD, memory)
+    return Choice(
+        recomputed, forward, inputs + weights, inputs, weights * _SPLIT_OVERHEAD, memory, is_tiled, is_offloaded
+    )
 
 
 class Ladder:
-    """A stage's choices, from the fastest up. Each rung adds the layer that frees the most bytes per second."""
+    """Choices from the fastest up. Each rung recomputes one more layer, which frees the most bytes per second."""
 
-    def __init__(self, stage: StageCost) -> None:
-        self._stage, self._order = stage, _recomputation_order(stage.blocks)
+    def __init__(self, stage: StageCost, is_tiled: bool = False, is_offloaded: bool = False) -> None:
+        stage = stage._replace(blocks=tuple(block.tiled or block for block in stage.blocks)) if is_tiled else stage
+        self._stage, self._order, self._ways = stage, _recomputation_order(stage.blocks), (is_tiled, is_offloaded)
         self._always = frozenset(position for position, block in enumerate(stage.blocks) if not block.may_keep)
         self._rungs: dict[int, Choice] = {}
         self.top = len(self._order)
 
     def at(self, rung: int) -> Choice:
         if rung not in self._rungs:
-            self._rungs[rung] = choice(self._stage, self._always.union(self._order[:rung]))
+            self._rungs[rung] = choice(self._stage, self._always.union(self._order[:rung]), *self._ways)
         return self._rungs[rung]
 
     def lowest(self, fits: Callable[[Choice], bool]) -> Choice:
@@ -122,7 +139,27 @@ class Ladder:
         return self.at(bisect.bisect_left(range(self.top), True, key=lambda rung: fits(self.at(rung))))
 
 
-ladder_of = functools.lru_cache(maxsize=4096)(Ladder)
+class Choices:
+    """All of a stage's ladders. Host memory is taken only where nothing else fits."""
+
+    def __init__(self, stage: StageCost) -> None:
+        tilings = [False, True] if any(block.tiled for block in stage.blocks) else [False]
+        offloads = [False, True] if any(block.movable for block in stage.blocks) else [False]
+        self._ladders = [[Ladder(stage, tiled, offloaded) for tiled in tilings] for offloaded in offloads]
+
+    def leanest(self, size: Callable[[Choice], float] = lambda choice: choice.memory.peak) -> Choice:
+        return min((ladder.at(ladder.top) for ladders in self._ladders for ladder in ladders), key=size)
+
+    def fastest(self, fits: Callable[[Choice], bool]) -> Choice | None:
+        for ladders in self._ladders:
+            if not (whole := ladders[0].at(0)).recomputed and fits(whole):
+                return whole
+            if fitting := [ladder.lowest(fits) for ladder in ladders if fits(ladder.at(ladder.top))]:
+                return min(fitting, key=lambda one: (one.forward + one.backward) * _TILES_MUST_WIN_BY**one.is_tiled)
+        return None
+
+
+choices_of = functools.lru_cache(maxsize=4096)(Choices)
 
 
 def _recomputation_order(blocks: Sequence[Block]) -> list[int]:

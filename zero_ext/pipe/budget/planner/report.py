@@ -26,11 +26,14 @@ def size_text(size: float) -> str:
 
 def plan_table(plan: Plan, job: Job, partition: Sequence[int]) -> str:
     bounds = (0, *itertools.accumulate(partition))
-    rows: list[tuple[str, ...]] = [("rank", "layers", "recomputed", "resident", "peak", "budget")]
+    rows: list[tuple[str, ...]] = [("rank", "layers", "recomputed", "tiled", "offloaded", "resident", "peak", "budget")]
     for rank, own in enumerate(plan.ranks):
         layers = " + ".join(_span(bounds[stage], bounds[stage + 1]) for stage in plan.placement.stages_of(rank))
         recomputed = " + ".join(str(len(choice.recomputed)) for choice in own.choices)
-        rows.append((str(rank), layers, recomputed, *map(size_text, (own.resident, own.peak, job.budgets[rank]))))
+        tiled = " + ".join("yes" if choice.is_tiled else "no" for choice in own.choices)
+        offloaded = " + ".join("yes" if choice.is_offloaded else "no" for choice in own.choices)
+        sizes = map(size_text, (own.resident, own.peak, job.budgets[rank]))
+        rows.append((str(rank), layers, recomputed, tiled, offloaded, *sizes))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
 

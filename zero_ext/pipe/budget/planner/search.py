@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.budget.planner import timeline
-from zero_ext.pipe.budget.planner.costs import Choice, Link, Memory, StageCost, ladder_of
+from zero_ext.pipe.budget.planner.costs import Choice, Link, Memory, StageCost, choices_of
 from zero_ext.pipe.budget.planner.state import Training, Weights, footprint, traffic
 from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.plan.overlap import tuned
@@ -132,25 +132,28 @@ def plan_for(
 def fit_rank(
     mode: Mode, placement: Placement, rank: int, stages: Sequence[StageCost], weights: Weights, job: Job
 ) -> RankPlan:
-    """The least recomputation with which the rank fits or, if nothing fits, the one that needs the least memory."""
+    """The fastest choices with which the rank fits or, if nothing fits, those that need the least memory."""
     state, moments = footprint(weights, job.training, mode.reduce), _moments(mode, placement, job, rank)
-    ladders = [ladder_of(stage) for stage in stages]
+    choices = [choices_of(stage) for stage in stages]
     gradients = [sum(block.gradients for block in stage.blocks) for stage in stages]
     # What waits to be sent, and what has arrived ahead of its pass.
     in_transit = (4 if job.overlap else 2) * max(max(stage.input, stage.output) for stage in stages)
     unforeseen = job.unforeseen[rank] if job.unforeseen else Peaks()
     fixed = state.resident + state.in_passes + in_transit + unforeseen.in_passes
-    chosen = [ladder.at(ladder.top) for ladder in ladders]
+    chosen = [each.leanest() for each in choices]
 
     def in_passes(position: int, choice: Choice) -> float:
         memory = [(choice if index == position else other).memory for index, other in enumerate(chosen)]
         return fixed + timeline.peak_in_passes(moments, memory, gradients, state)
 
+    for position, each in enumerate(choices):
+        chosen[position] = each.leanest(functools.partial(in_passes, position))
     usable, at_step = job.budgets[rank] * USABLE, state.resident + state.at_step + unforeseen.at_step
     limit = max(usable, at_step, state.at_start, in_passes(0, chosen[0]))
     # A later stage holds fewer micro-batches, so keeping one of its layers takes fewer bytes.
     for position in reversed(range(len(stages))):
-        chosen[position] = ladders[position].lowest(lambda choice: in_passes(position, choice) <= limit)  # noqa: B023
+        fastest = choices[position].fastest(lambda choice: in_passes(position, choice) <= limit)  # noqa: B023
+        chosen[position] = fastest or chosen[position]
     phases = Peaks(in_passes(0, chosen[0]), at_step)
     peak = max(*phases, state.at_start)
     between = traffic(weights, job.training, mode.reduce, job.link)
@@ -161,13 +164,13 @@ def fit_rank(
 
 
 def choice_within(stage: StageCost, planned: Choice, spare: float) -> Choice:
-    """For a smaller micro-batch than the plan's: the least recomputation that stays within the same bytes."""
+    """For a smaller micro-batch than the plan's: the fastest choice that stays within the same bytes."""
     limits = Memory._make(figure + spare for figure in planned.memory)
 
     def fits(choice: Choice) -> bool:
         return all(figure <= limit for figure, limit in zip(choice.memory, limits, strict=True))
 
-    return found if fits(found := ladder_of(stage).lowest(fits)) else planned
+    return choices_of(stage).fastest(fits) or planned
 
 
 def _actions(mode: Mode, placement: Placement, job: Job) -> list[list[Action]]:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from zero_ext.pipe.budget.planner.costs import StageCost, combined
+from zero_ext.pipe.budget.planner.costs import Block, StageCost, combined
 
 Costs = tuple[StageCost, ...]  # of every stage
 
@@ -60,7 +60,7 @@ class Measurements:
         way = max((mine - low) / (high - low) for mine, low, high in zip(size, lower, upper, strict=True) if high > low)
         if (key := (lower, upper, math.ceil(way * _STEPS))) not in self._between:
             share, pairs = key[2] / _STEPS, zip(self.measured[lower], self.measured[upper], strict=True)
-            self._between[key] = tuple(combined(*pair, lambda low, high: low + share * (high - low)) for pair in pairs)
+            self._between[key] = tuple(_interpolated(*pair, share) for pair in pairs)
         return self._between[key]
 
     def _stretched(self, size: Size) -> Costs:
@@ -72,7 +72,18 @@ class Measurements:
         return tuple(_scaled(stage, factor) for stage in self.measured[nearest])
 
 
+def _interpolated(lower: StageCost, upper: StageCost, share: float) -> StageCost:
+    """Tiles grow in number and not in size, so their costs are not convex. The upper ones stand for them."""
+    between = combined(lower, upper, lambda low, high: low + share * (high - low))
+    pairs = zip(between.blocks, upper.blocks, strict=True)
+    return between._replace(blocks=tuple(block._replace(tiled=above.tiled) for block, above in pairs))
+
+
 def _scaled(stage: StageCost, factor: float) -> StageCost:
     grown = combined(stage, stage, lambda figure, _: figure * factor)
     pairs = zip(grown.blocks, stage.blocks, strict=True)
-    return grown._replace(blocks=tuple(new._replace(gradients=old.gradients) for new, old in pairs))
+    return grown._replace(blocks=tuple(_with_gradients(new, old.gradients) for new, old in pairs))
+
+
+def _with_gradients(block: Block, gradients: float) -> Block:
+    return block._replace(gradients=gradients, tiled=block.tiled and block.tiled._replace(gradients=gradients))

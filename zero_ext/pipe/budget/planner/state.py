@@ -16,6 +16,7 @@ class Weights(NamedTuple):
     unit_bytes: int = 0  # of the largest group that ZeRO gathers and reduces together
     loose_bytes: int = 0  # of those in no such group
     at_rest: int = 0  # all bytes between steps but the optimizer's state, if they have been counted
+    packed_bytes: int = 0  # of quantized weights, which are in none of the figures above but the last
 
     def plus(self, other: "Weights") -> "Weights":
         sums = Weights._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
@@ -64,8 +65,9 @@ def footprint(weights: Weights, training: Training, reduce: str | None) -> Footp
         found = _with_bf16_optimizer(weights, training)
     else:
         found = _with_zero(weights, training, reduce) if training.zero_stage else _without_zero(weights, training)
+    found = found._replace(at_start=found.at_start and found.at_start + weights.packed_bytes)
     if not weights.at_rest:
-        return found
+        return found._replace(resident=found.resident + weights.packed_bytes)
     return found._replace(resident=weights.at_rest + _updated_bytes(weights, training) * training.optimizer.state)
 
 

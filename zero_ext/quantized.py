@@ -1,0 +1,139 @@
+"""The linear layers of bitsandbytes, in 4 or 8 bits. A layer's weight is *packed*, and has *scales* beside it.
+
+A pipeline keeps these weights from DeepSpeed, which would cast or shard the packed bytes and leave the scales behind.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_KEYS_OF_8_BITS = ("SCB", "weight_format")
+
+
+def is_packed(weight: Any) -> bool:
+    """Also for one that another rank holds."""
+    return isinstance(weight, nn.Parameter) and ("quant_state" in vars(weight) or "SCB" in vars(weight))
+
+
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) and is_packed(module._parameters.get("weight"))
+
+
+def layers_of(model: nn.Module) -> dict[str, Any]:
+    modules = model.named_modules() if "bitsandbytes" in sys.modules else ()
+    return {name: module for name, module in modules if is_layer(module)}
+
+
+def has_4_bits(layer: Any) -> bool:
+    return "quant_state" in vars(layer.weight)
+
+
+def mixes_tokens(module: Any) -> bool:
+    """LLM.int8 takes a feature out of 8 bits for all tokens if one token has an outlier there."""
+    return is_layer(module) and not has_4_bits(module) and module.state.threshold > 0
+
+
+def scales_of(weight: Any) -> list[torch.Tensor]:
+    """With the tables that go with them. A weight that is not packed has none."""
+    found = [vars(weight).get("SCB")]
+    if (state := vars(weight).get("quant_state")) is not None:
+        found = [state.absmax, state.code]
+        found += [state.offset, state.state2.absmax, state.state2.code] if state.nested else []
+    return [tensor for tensor in found if tensor is not None]
+
+
+def tensors_of(model: nn.Module) -> list[torch.Tensor]:
+    """The packed weights and scales that this rank holds."""
+    weights = (layer.weight for layer in layers_of(model).values() if not layer.weight.is_meta)
+    return [tensor for weight in weights for tensor in (weight, *scales_of(weight))]
+
+
+def place(layer: Any, device: torch.device) -> None:
+    weight = layer.weight
+    layer.state_dict()  # which undoes the repacking for CPU inference
+    weight.data = weight.to(device).data
+    if has_4_bits(layer):
+        # An evaluation would repack the weight for a kernel that has no gradient.
+        layer.support_avx512bf16_for_cpu = False
+        return
+    weight.SCB = layer.state.SCB = _row_scales(layer).to(device)
+    weight.CB, layer.state.CB = None, weight.data
+    if _let_go_of_input not in layer._forward_hooks.values():
+        layer.register_forward_hook(_let_go_of_input)
+
+
+def _row_scales(layer: Any) -> torch.Tensor:
+    """An 8-bit layer takes them from its weight in its first call."""
+    return layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+
+
+def _let_go_of_input(layer: Any, inputs: Any, output: torch.Tensor) -> None:
+    """The backward pass of a frozen layer never reads it, and no recomputation could free it from where it is kept."""
+    kept = getattr(output.grad_fn, "__dict__", {})
+    kept.update({name: empty for name, empty in (("A", None), ("tensors", (None,) * 3)) if name in kept})
+
+
+def drop_scales(layer: Any) -> None:
+    """For a layer whose weight another rank holds."""
+    if has_4_bits(layer):
+        layer.weight.quant_state = layer.quant_state = None
+    else:
+        layer.weight.CB = layer.weight.SCB = layer.state.CB = layer.state.SCB = None
+
+
+def dequantized(layer: Any) -> torch.Tensor:
+    from bitsandbytes import functional
+
+    if has_4_bits(layer):
+        layer.state_dict()
+        return functional.dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    return functional.int8_vectorwise_dequant(layer.weight.data, _row_scales(layer))
+
+
+def state_of(model: nn.Module) -> dict[str, Any]:
+    """The entries of a ``state_dict`` for the packed weights that this rank holds, and for their scales."""
+    held = ((name, layer) for name, layer in layers_of(model).items() if not layer.weight.is_meta)
+    states = (layer.state_dict(prefix=f"{name}.", keep_vars=True) for name, layer in held)
+    return {key: value for state in states for key, value in state.items() if not key.endswith(".bias")}
+
+
+def weight_name(key: str) -> str:
+    """For a scale's key in a ``state_dict``, that of its weight. Any other key stays as it is."""
+    if ".weight." in key:
+        return f"{key.rpartition('.weight.')[0]}.weight"
+    layer, _, last = key.rpartition(".")
+    return f"{layer}.weight" if last in _KEYS_OF_8_BITS else key
+
+
+def without(state: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    """Takes these entries out of a ``state_dict``, and the scales of those that are packed."""
+    packed = {name for name in names if is_packed(state[name])}
+    for key in [key for key in state if key in names or weight_name(key) in packed]:
+        del state[key]
+    return state
+
+
+@contextmanager
+def loading_scales(model: nn.Module) -> Iterator[None]:
+    """Within the block, ``load_state_dict`` takes a weight's scales with it. A 4-bit layer would refuse its own."""
+    with ExitStack() as hooks:
+        for layer in layers_of(model).values():
+            hooks.enter_context(layer.register_load_state_dict_pre_hook(_load_scales))
+        yield
+
+
+def _load_scales(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    name, weight = f"{prefix}weight", layer.weight
+    saved = {key: state.pop(key) for key in list(state) if key != name == weight_name(key)}
+    if not saved or name not in state or weight.is_meta:  # scales would not suit any other weight than their own
+        return
+    if has_4_bits(layer):
+        layer.state_dict()
+        copies = {key: value.clone() for key, value in saved.items()}  # or they would keep their file mapped
+        weight.quant_state = layer.quant_state = type(weight.quant_state).from_dict(copies, weight.device)
+    else:
+        _row_scales(layer).copy_(saved[f"{prefix}SCB"])
