@@ -3,6 +3,7 @@
 A pipeline keeps these weights from DeepSpeed, which would cast or shard the packed bytes and leave the scales behind.
 """
 
+import functools
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,6 +22,17 @@ def is_packed(weight: Any) -> bool:
 
 def is_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and is_packed(module._parameters.get("weight"))
+
+
+@functools.cache
+def class_with(base: type, kind: type) -> type:
+    """A subclass of ``base`` that PEFT and Transformers take for a weight of this ``kind``, by its name or its type."""
+    original = original_class(kind)
+    return type(original.__name__, (base, original), {})
+
+
+def original_class(kind: type) -> type:
+    return next(each for each in kind.__mro__ if each.__module__.startswith("bitsandbytes"))
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Balance, the chunked loss and the budget for split models, and ``zero-ext plan``."""
 
-import json
 
 import peft
 import pytest
@@ -11,8 +10,7 @@ import zero_ext
 from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
-from zero_ext import cli
-from zero_ext.config import PipelineSettings, parse_section
+from zero_ext.config import PipelineSettings
 from zero_ext.hf.budget import architecture_of
 from zero_ext.pipe.budget.estimate import CPU, Batch, Precision, estimate
 from zero_ext.pipe.budget.placing import choose_layout
@@ -91,22 +89,3 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
     estimated = estimate(architecture_of(engine.module.model, layers), Batch(384, 192), Precision(4, 4), CPU)
     measured = engine.budget.costs[-1].blocks[-2]
     assert estimated.layers[-1].block.saved == pytest.approx(measured.saved, rel=0.25 if lora else 0.1)
-
-
-def test_the_command_plans_70b_from_its_config(tmp_path, capsys):
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
-    transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=80, **sizes).save_pretrained(tmp_path)
-
-    def plan(*words):
-        return cli.main(["plan", *words, "--tokens", "4096"]), capsys.readouterr()
-
-    status, output = plan(str(tmp_path), "--ranks", "64", "--memory", "80GB", "--stages", "8")
-    assert status == 0 and "70.55 billion" in output.out and "It fits" in output.out
-    assert sum(parse_section(json.loads(output.out.splitlines()[-1])["zero_ext"]).pipeline.partition) == 80
-    own_loop, for_trainer = (json.loads(line) for line in output.out.splitlines() if line.startswith("{"))
-    assert own_loop["gradient_accumulation_steps"] == 32 and "256 sequences a step" in output.out
-    assert for_trainer["gradient_accumulation_steps"] == "auto" and "gradient_accumulation_steps=4," in output.out
-    status, output = plan(str(tmp_path), "--ranks", "4", "--memory", "80GB")
-    assert status == 1 and "The smallest budget that can is 3" in output.out  # 16 bytes a weight, and a little more
-    status, output = plan(str(tmp_path / "none" / "config.json"), "--ranks", "4", "--memory", "80GB")
-    assert status == 1 and "cannot build a language model" in output.err

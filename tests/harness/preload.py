@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import logging
+import sys
 from unittest import mock
 
 import deepspeed
@@ -51,6 +52,11 @@ for name in SLOW_IMPORTS:
 for name in SLOW_IF_PRESENT:
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(name)
+# Without the kernels package, bitsandbytes does not ask the hub for a kernel as it is imported.
+kernels, sys.modules["kernels"] = sys.modules.get("kernels"), None
+with contextlib.suppress(ModuleNotFoundError):
+    importlib.import_module("peft.tuners.lora.bnb")
+sys.modules.update(kernels=kernels) if kernels else sys.modules.pop("kernels")
 for part in compat.NAMES:  # reads and remembers DeepSpeed's source
     for name in compat.names_of(part) if part not in (compat.OPTIONAL, "trl") else ():
         compat.has(name)

@@ -14,6 +14,7 @@ from torch import nn
 import zero_ext
 from zero_ext.pipe.plan.schedules import SCHEDULES, placement_for
 from zero_ext.pipe.runtime import wire
+from zero_ext.quantized import is_packed
 
 WIDTH, VOCAB = 12, 23
 wire.INLINE_BYTES = 200  # so that these tiny models use both routes, in the header and beside it
@@ -119,6 +120,8 @@ def initialize(stock=False, **arguments):
 
 
 def whole(parameter):
+    if is_packed(parameter):  # its bytes may read as NaN
+        return parameter.data.view(torch.uint8).to("cpu", torch.float32)
     with zero_ext.GatheredParameters(parameter):
         return parameter.detach().to("cpu", torch.float32, copy=True)
 

@@ -38,7 +38,7 @@ def without_quantizer(transforms: list[Any] | None) -> list[Any]:
 
 
 class _Unread(deferred.Deferred):
-    """A packed weight. It also gets the class of a loaded one, by which PEFT and Transformers know it."""
+    """A packed weight. Its class also derives from that of a loaded one."""
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         if torch.Tensor.to(self, *args, **kwargs) is self:
@@ -55,11 +55,6 @@ class _Unread(deferred.Deferred):
         twin.__class__ = type(self)
         vars(twin).update(copy.deepcopy(vars(self), memo))
         return twin
-
-
-@functools.cache
-def _unread_class(kind: type) -> type:
-    return type(kind.__name__, (_Unread, kind), {})
 
 
 class _Recipe(NamedTuple):
@@ -118,7 +113,7 @@ def defer_reading(layer: Any, source: stored.Source, tensors: Mapping[str, store
 
 
 def _install(layer: Any, weight: Any, scales: Any) -> None:
-    weight.__class__ = _unread_class(type(layer.weight))
+    weight.__class__ = quantized.class_with(_Unread, type(layer.weight))
     vars(weight).update(vars(layer.weight), _is_param=True)
     if quantized.has_4_bits(layer):
         weight.quant_state = layer.quant_state = scales
@@ -132,7 +127,7 @@ def settle(weight: Any, device: torch.device) -> None:
     """Make an unread weight and its scales ordinary ones, on ``device``."""
     if not isinstance(weight, _Unread):
         return
-    kind = type(weight).__bases__[1]
+    kind = quantized.original_class(type(weight))
     for tensor in (weight, *quantized.scales_of(weight)):
         if isinstance(tensor, deferred.Deferred):
             deferred.settle(tensor, device, tensor.dtype)

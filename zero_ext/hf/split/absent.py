@@ -111,12 +111,14 @@ def give_up_others(
             quantized.drop_scales(layer)
     for tensor, name in names.items():
         if tensor not in mine:
-            give_up(tensor, name, None if quantized.is_packed(tensor) else dtype)
+            give_up(tensor, name, dtype)
 
 
 def give_up(tensor: torch.Tensor, name: str, dtype: torch.dtype | None) -> None:
     """Free a parameter or buffer, and keep the object. ``dtype`` is what the stage that holds it casts it to."""
-    kind = AbsentParameter if isinstance(tensor, torch.nn.Parameter) else AbsentBuffer
+    kind: Any = AbsentParameter if isinstance(tensor, torch.nn.Parameter) else AbsentBuffer
+    if quantized.is_packed(tensor):
+        kind, dtype = quantized.class_with(kind, type(tensor)), None
     dtype = dtype if dtype is not None and tensor.is_floating_point() else tensor.dtype
     empty = torch.empty(tensor.shape, dtype=dtype, device="meta")
     become(tensor, torch.Tensor._make_subclass(kind, empty, tensor.requires_grad))

@@ -54,6 +54,13 @@ class Layouts(NamedTuple):
                 return Layout(fitted, partition)
         return Layout(plan_of(self.usual, found[plan], plan.mode, plan.placement, job), found[plan])
 
+    def leanest(self) -> Layout:
+        """Of the schedules with one stage on each rank. With more, a rank holds about as much and sends more."""
+        options = _options(self.large, self.settings, self.job)
+        mode, placement = next((option for option in options if option[1].stages_per_rank == 1), options[0])
+        partition = best_partition(self.large, mode, placement, _starved(self.job))
+        return Layout(plan_of(self.large, partition, mode, placement, self.job), partition)
+
     def _partitions(self, mode: Mode, placement: Placement, job: Job) -> Iterator[Partition]:
         """From the fastest to the leanest, which is the same for any size of budget."""
         if self.settings.partition:

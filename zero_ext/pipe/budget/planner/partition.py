@@ -29,6 +29,7 @@ class ModelCost(NamedTuple):
     head: Part
     tied: Weights  # in both the embedding and the head
     hidden: float  # bytes between two layers
+    plain_head: Block = Block()  # with whole logits, and not the chunked loss
 
 
 def can_cut(model: ModelCost, stages: int) -> bool:

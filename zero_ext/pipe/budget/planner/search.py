@@ -47,6 +47,7 @@ class RankPlan(NamedTuple):
     phases: Peaks
     load: float  # the budget that it needs, over the one that it has
     busy_seconds: float
+    sent: float  # bytes in a step
     spare_per_micro_batch: float  # bytes that each micro-batch in flight could hold on top
 
 
@@ -63,6 +64,10 @@ class Plan(NamedTuple):
     @property
     def peaks(self) -> list[float]:
         return [rank.peak for rank in self.ranks]
+
+    @property
+    def sent(self) -> float:
+        return max(rank.sent for rank in self.ranks)
 
     @property
     def fits(self) -> bool:
@@ -112,7 +117,7 @@ def plan_for(
     plan = Plan(mode, placement, ranks, math.inf)
     if not plan.fits:
         return plan
-    shared = [traffic(mine, job.training, mode.reduce, job.link) for mine in weights]
+    shared = [traffic(mine, job.training, mode.reduce).seconds(job.link) for mine in weights]
     timed = []
     for stage in range(placement.stages):
         own, (forward, backward, _) = plan.choice_of(stage), shared[placement.rank_of(stage)]
@@ -156,11 +161,14 @@ def fit_rank(
         chosen[position] = fastest or chosen[position]
     phases = Peaks(in_passes(0, chosen[0]), at_step)
     peak = max(*phases, state.at_start)
-    between = traffic(weights, job.training, mode.reduce, job.link)
+    sent = traffic(weights, job.training, mode.reduce)
+    between, count = sent.seconds(job.link), job.num_micro_batches
+    per_micro_batch = sent.per_forward + sent.per_backward + sum(stage.input + stage.output for stage in stages)
     busy = sum(choice.forward + choice.backward for choice in chosen) + between.per_forward + between.per_backward
     in_flight = 1 + max(sum(moment.held) + sum(moment.deferred) for moment in moments)
     spare = max(usable - phases.in_passes, 0) / in_flight
-    return RankPlan(tuple(chosen), state.resident, peak, phases, peak / usable, busy * job.num_micro_batches, spare)
+    in_step = busy * count, per_micro_batch * count + sent.per_step
+    return RankPlan(tuple(chosen), state.resident, peak, phases, peak / usable, *in_step, spare)
 
 
 def choice_within(stage: StageCost, planned: Choice, spare: float) -> Choice:

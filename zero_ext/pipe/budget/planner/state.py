@@ -142,18 +142,19 @@ def _all_reduce_buffer(weights: Weights, training: Training) -> float:
 
 
 class Traffic(NamedTuple):
-    """Seconds that a rank spends with its replicas."""
+    """Bytes that a rank sends to its replicas."""
 
     per_forward: float  # of one micro-batch through all its stages
     per_backward: float
     per_step: float
 
+    def seconds(self, link: Link) -> "Traffic":
+        return Traffic._make(size and link.seconds(size) for size in self)
 
-def traffic(weights: Weights, training: Training, reduce: str | None, link: Link) -> Traffic:
-    if training.replicas == 1:
-        return Traffic(0.0, 0.0, 0.0)
+
+def traffic(weights: Weights, training: Training, reduce: str | None) -> Traffic:
     share, trainable = 1 - 1 / training.replicas, weights.trainable * training.weight_bytes
-    reduction, gather = link.seconds(trainable * share), link.seconds((trainable + weights.frozen_bytes) * share)
+    reduction, gather = trainable * share, (trainable + weights.frozen_bytes) * share
     if training.zero_stage < 2 or reduce == "step":
         return Traffic(0.0, 0.0, reduction + (gather if training.zero_stage == 3 else reduction))
     return Traffic(0.0, reduction, reduction) if training.zero_stage == 2 else Traffic(gather, gather + reduction, 0.0)
