@@ -1,6 +1,7 @@
-"""Fine-tunes a chat model with LoRA as a pipeline, resumes it, exports it, and generates from the export.
+"""Fine-tunes a chat model with LoRA or QLoRA as a pipeline, resumes it, exports it, and generates from the export.
 
 deepspeed --num_accelerators 2 examples/finetune_chat.py
+deepspeed --num_accelerators 2 examples/finetune_chat.py --bits 4    # QLoRA
 
 It is an ordinary TRL script but for the import of SFTTrainer and "stages" in the config. It stops half-way and
 resumes from its checkpoint, as a job that was pre-empted would.
@@ -15,7 +16,7 @@ import torch
 from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig
 
 from zero_ext import hf
@@ -72,7 +73,12 @@ def make_trainer(args: argparse.Namespace, **options: Any) -> SFTTrainer:
         save_total_limit=1,
         report_to="none",
     )
-    model = hf.from_pretrained(args.model, dtype=torch.float32)  # each rank will read only its own stage
+    dtype, quantization = torch.bfloat16 if on_gpu else torch.float32, None
+    if args.bits:
+        four_bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        quantization = BitsAndBytesConfig(load_in_4bit=args.bits == 4, load_in_8bit=args.bits == 8, **four_bits)
+    # Each rank will read, and quantize, only its own stage.
+    model = hf.from_pretrained(args.model, dtype=dtype, quantization_config=quantization)
     lora = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
     return SFTTrainer(model, settings, train_dataset=conversations(), peft_config=lora, **options)
 
@@ -92,6 +98,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the hub, or a folder")
     parser.add_argument("--output", type=Path, default=Path("out/finetune_chat"))
     parser.add_argument("--stages", type=int, default=2)
+    parser.add_argument("--bits", type=int, choices=[4, 8], help="quantize the frozen weights with bitsandbytes")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -25,7 +25,7 @@ def is_layer(module: nn.Module) -> bool:
 
 
 @functools.cache
-def class_with(base: type, kind: type) -> type:
+def class_with(base: Any, kind: Any) -> type:
     """A subclass of ``base`` that PEFT and Transformers take for a weight of this ``kind``, by its name or its type."""
     original = original_class(kind)
     return type(original.__name__, (base, original), {})

@@ -31,6 +31,7 @@ _ZERO_3_LIMITS = {
 _LARGE_MODEL = 8e9
 # A pipeline engine leaves its grid in a global, which engines without a pipeline would take for their own.
 _without_grid = overridden(groups, mpu=None)
+engines: list[Any] = []  # that have been built, for a suite that destroys each before it builds the next
 
 
 class Contender(NamedTuple):
@@ -39,6 +40,7 @@ class Contender(NamedTuple):
     checkpointing: bool = False
     scaled: bool = False  # ZeRO-3 gathers the same share of the model as it would of a large one
     budget: int | None = None
+    tiled: bool = False  # with DeepSpeed's own tiles
 
     @property
     def name(self) -> str:
@@ -47,7 +49,7 @@ class Contender(NamedTuple):
         if self.engine == "zero_ext":
             return "zero_ext pipeline" + (f", {self.budget / 1e6:g} MB" if self.budget else "")
         engine = f"stock ZeRO-{self.zero_stage}" if self.zero_stage else "FSDP2"
-        return engine + ", scaled" * self.scaled + ", checkpointing" * self.checkpointing
+        return engine + ", scaled" * self.scaled + ", checkpointing" * self.checkpointing + ", tiled" * self.tiled
 
     def fields(self) -> dict[str, Any]:
         return {"contender": self.name, **self._asdict()}
@@ -61,8 +63,8 @@ class Learner(NamedTuple):
     update: Callable[[], None]
 
 
-def build(contender: Contender, workload: Workload) -> Step:
-    model = workload.model().train()
+def build(contender: Contender, workload: Workload, prepare: Callable[[Any], None] = lambda model: None) -> Step:
+    prepare(model := workload.model().train())
     if contender.checkpointing:
         model.gradient_checkpointing_enable()
     if contender.engine == "zero_ext":
@@ -80,7 +82,7 @@ def learner(contender: Contender, workload: Workload, model: Any, rate: float = 
             optimizer.zero_grad()
 
         return Learner(model, torch.Tensor.backward, update)
-    engine = _engine(contender, workload, model, _optimizer(model, rate))
+    engines.append(engine := _engine(contender, workload, model, _optimizer(model, rate)))
 
     @_without_grid
     def backward(loss: torch.Tensor) -> None:
@@ -118,6 +120,7 @@ def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
     config["zero_ext"] = {"pipeline": {"stages": workload.stages, "memory_budget": budget}}
     expect_batch(model, length, length, targets=0.5)  # as the Trainer learns from its dataset
     engine = zero_ext.initialize(model=model, optimizer=_optimizer(model), config=config)[0]
+    engines.append(engine)
     return lambda batches: engine.train_batch(iter(batches[engine.grid.data_parallel_id :: replicas])).item()
 
 
@@ -125,7 +128,9 @@ def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
 def _engine(contender: Contender, workload: Workload, model: Any, optimizer: Any) -> Any:
     config = _config(MICRO_BATCHES_PER_RANK, contender.zero_stage or 1)
     if contender.engine == "ring":
-        config["zero_ext"] = {"pipeline": {"stages": workload.stages, "schedule": "ring"}}
+        config["zero_ext"] = {
+            "pipeline": {"stages": workload.stages, "schedule": "ring", "memory_budget": contender.budget}
+        }
         return zero_ext.initialize(model=model, optimizer=optimizer, config=config)[0]
     if contender.scaled:
         share = min(workload.weights / _LARGE_MODEL, 1)

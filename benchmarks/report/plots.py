@@ -24,6 +24,7 @@ _PANELS = {
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
     "hugging_face": [_PEAK, _STEP],
     "post_training": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
+    "long_rows": [("tokens", "tokens in the longest row", 1)],
     "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
     "chunked_loss": [_PEAK, _STEP],
     "weights": [("peak_bytes", "rise of host memory (MB)", _MEGABYTES)],
@@ -65,7 +66,8 @@ def _case(row: Row) -> str:
 
 
 def _suite(name: str, rows: list[Row]) -> Figure:
-    cases, panels = _grouped(rows, _case), _PANELS[name]
+    panels = _PANELS[name]
+    cases = _grouped([row for row in rows if name != "long_rows" or "tokens_ratio" in row], _case)
     heights = [len(group) + 3 for group in cases.values()]
     figure = Figure(figsize=(2 + 4.5 * len(panels), 0.6 + 0.27 * sum(heights)), layout="constrained")
     grid = figure.subplots(len(cases), len(panels), squeeze=False, height_ratios=heights)

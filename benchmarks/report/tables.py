@@ -62,6 +62,13 @@ COLUMNS = {
         *_TIME,
         Column("Tokens a second", "tokens_per_second", "{:.0f}".format),
     ),
+    "long_rows": (
+        *_WHO,
+        Column("Tokens in a row", "tokens"),
+        Column("Tokens / first", "tokens_ratio", _ratio),
+        _PEAK[0],
+        *_TIME,
+    ),
     "chunked_loss": (*_WHO, *_PEAK, *_TIME),
     "weights": (
         *_WHO,

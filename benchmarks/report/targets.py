@@ -97,6 +97,11 @@ def _post_training(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     yield _at_most("GRPO: the ring's step time over the scaled ZeRO-3's", grpo["ms"] / scaled["ms"], 0.2)
 
 
+def _long_rows(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
+    if not result["quick"]:
+        yield _at_most("step time with tiles over that of recomputing alone", rows[-1]["time_ratio"], 1.1)
+
+
 def _chunked_loss(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
     for row in [] if result["quick"] else _where(rows, contender="zero_ext chunked"):
         yield _at_most(f"time over the plain loss's, {row['workload']}", row["time_ratio"], 1.1)
@@ -122,6 +127,7 @@ def _soak(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
 _RULES = {
     "fine_tuning": _fine_tuning,
     "post_training": _post_training,
+    "long_rows": _long_rows,
     "chunked_loss": _chunked_loss,
     "speed": _speed,
     "memory": _memory,

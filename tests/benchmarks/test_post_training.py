@@ -1,8 +1,8 @@
-"""The DPO and GRPO suite, with tiny settings. It stops by itself if the contenders' losses differ."""
+"""The suites for DPO and GRPO and for long rows, with tiny settings. Each stops if its contenders' losses differ."""
 
 import gc
 
-from benchmarks import post_training
+from benchmarks import long_rows, post_training
 from benchmarks.fine_tuning import contenders, workload
 from tests.benchmarks.test_suites import as_result, assert_reported
 from tests.harness import run_ranks
@@ -22,3 +22,19 @@ def test_the_ring_trains_as_its_peers_do_in_less_memory_than_zero_3(tmp_path):
     assert len(result["rows"]) == 8 and [row["peak_ratio"] < 1 for row in rings] == [True, True]
     assert rings[1]["tokens_per_second"] and len(result["targets"]) >= 6
     assert_reported(tmp_path, {"post_training": result})
+
+
+def rows_in_a_budget():
+    long_rows.QUICK, long_rows.BUDGET = workload.Shape(layers=6, width=64, words=512, length=128), 2.2
+    contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = 1
+    contenders._BUCKET = 10_000
+    gc.freeze()
+    return as_result("long_rows", long_rows.run(quick=True))
+
+
+def test_the_longest_rows_have_run_within_the_budget(tmp_path):
+    result = run_ranks(2, rows_in_a_budget, timeout=300)[0]
+    rows = result["rows"][:4]
+    assert all(0.8 * row["budget"] < row["peak_bytes"] <= row["budget"] for row in rows), rows
+    assert all(row["tokens_ratio"] > 1 for row in rows[1:]) and len(result["targets"]) == 1
+    assert_reported(tmp_path, {"long_rows": result})

@@ -84,7 +84,7 @@ def test_the_peak_is_predicted_and_kept_as_batches_grow():
         engine.budget.plan.ranks[engine.stage_id].peak, rel=0.1
     )
     assert len(set(everyones(engine.budget.plan))) == 1
-    assert printed.getvalue().count("recomputed  resident") == (3 if dist.get_rank() == 0 else 0)
+    assert printed.getvalue().count("recomputed  tiled") == (3 if dist.get_rank() == 0 else 0)
 
     Counted.calls = 0
     train(engine, 40)

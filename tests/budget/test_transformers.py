@@ -1,6 +1,5 @@
 """Balance, the chunked loss and the budget for split models, and ``zero-ext plan``."""
 
-
 import peft
 import pytest
 import torch

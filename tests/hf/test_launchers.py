@@ -69,11 +69,20 @@ def chat_model(folder):
     return stored(stored(folder, words), build())
 
 
+@on_ranks(2)
+def test_the_chat_example_in_four_bits(tmp_path):
+    chat_example_resumes_and_exports(tmp_path, "--bits", 4)
+
+
 @pytest.mark.any_device
 @on_ranks(2)
-def test_the_chat_example_resumes_and_exports(tmp_path):
+def test_the_chat_example(tmp_path):
+    chat_example_resumes_and_exports(tmp_path)
+
+
+def chat_example_resumes_and_exports(tmp_path, *options):
     base = chat_model(tmp_path / "base")
-    run_example("finetune_chat.py", "--model", base, "--output", tmp_path, "--steps", 4)
+    run_example("finetune_chat.py", "--model", base, "--output", tmp_path, "--steps", 4, *options)
     state = json.loads((tmp_path / "checkpoints" / "checkpoint-4" / "trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] > state["log_history"][1]["loss"]
     merged, before = in_files(tmp_path / "merged"), in_files(base)

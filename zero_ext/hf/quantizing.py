@@ -113,7 +113,7 @@ def defer_reading(layer: Any, source: stored.Source, tensors: Mapping[str, store
 
 
 def _install(layer: Any, weight: Any, scales: Any) -> None:
-    weight.__class__ = quantized.class_with(_Unread, type(layer.weight))
+    weight.__class__ = quantized.class_with(_Unread, layer.weight.__class__)
     vars(weight).update(vars(layer.weight), _is_param=True)
     if quantized.has_4_bits(layer):
         weight.quant_state = layer.quant_state = scales
@@ -134,7 +134,7 @@ def settle(weight: Any, device: torch.device) -> None:
     _quantize.cache_clear()
     weight.__class__ = kind
     if vars(weight).get("CB") is not None:
-        weight.CB = weight.data
+        vars(weight)["CB"] = weight.data
 
 
 def place(layer: nn.Module, device: torch.device) -> None:

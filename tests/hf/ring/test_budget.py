@@ -130,7 +130,7 @@ def test_a_refusal_changes_no_weight_and_reaches_every_rank():
         with pytest.raises(zero_ext.ConfigError, match=f"pipeline.{key} has (3 sizes|no effect)"):
             ring(model, zero(2), **{key: value})
     engine = ring(model, optimizer=adam, memory_budget=["1GB", "8MB"])
-    before, long = weights_of(model), own_batches(0, partial(rows, length=16 if dist.get_rank() else 512))
+    before, long = weights_of(model), own_batches(0, partial(rows, length=16 if dist.get_rank() else 1024))
     with pytest.raises(zero_ext.ConfigError, match=r"\[.*\]\. Pipeline rank 1 may use 8 MB"):
         step_ring(engine, long)
     torch.testing.assert_close(weights_of(model), before, rtol=0, atol=0)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def measure_stages(
-    engine: "PipelineEngine", batch: Any, objective: Objective | None, usable: float, world: comm.Group
+    engine: "PipelineEngine", batch: tuple[Any, Any], objective: Objective | None, usable: float, world: comm.Group
 ) -> dict[int, StageCost]:
     """Collective. Tiles come first, and show whether there is room to run a layer whole."""
 
