@@ -71,7 +71,7 @@ def _bytes_for(contender: Contender, workload: Workload, tokens: int, budget: in
     footprint, is_ours = Footprint(), contender.engine != "stock"
     step = _build(contender._replace(budget=budget if is_ours else None), workload)
     try:
-        losses = [] if budget == 1 and is_ours else worst([step(workload.short_batches)])
+        losses = [] if budget == 1 and is_ours else worst([step(_rows(workload, _TILES))])
         return worst([footprint.peak_of(lambda: step(_rows(workload, tokens)))])[0], losses
     except zero_ext.ConfigError as refusal:
         return parse_bytes(re.findall(r"budget that can is (.*?B)\.", str(refusal))[0]), []
