@@ -1,5 +1,7 @@
 """Which parts of a layer are tiled, and that tiles give the whole layer's outputs, gradients and random state."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import allocations, device, on_ranks
 from tests.hf.split.support import case
+from zero_ext import ZeroExtError
 from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.recompute import recompute
 from zero_ext.pipe.runtime.tiling import Tiling
@@ -136,6 +139,24 @@ def test_a_mode_that_is_switched_before_the_backward_pass_does_not_reach_the_til
     found, spared = outcome(dropping, Tiling(), then_evaluate, layers.append)
     assert spared
     torch.testing.assert_close(found, outcome(dropping)[0], rtol=1e-4, atol=1e-6)
+
+
+@on_ranks(1)
+def test_randomness_that_begins_after_the_trial_is_exact_or_raises():
+    for noise, is_exact in [(F.dropout, True), (lambda inner, rate: inner * torch.rand_like(inner), False)]:
+        torch.manual_seed(0)
+        rates, tiling, hidden = [0], Tiling(), torch.randn(1, 512, WIDTH)
+        layer = Layer(Part(lambda self, inner, rates=rates, noise=noise: noise(inner, rates[0]) if rates[0] else inner))
+
+        def gradient(call, layer=layer, hidden=hidden):
+            torch.manual_seed(1)
+            return torch.autograd.grad(call(hidden).square().mean(), layer.parts[0].up.weight)
+
+        gradient(tiling.around(layer, layer))
+        rates[0] = 0.5
+        with nullcontext() if is_exact else pytest.raises(ZeroExtError, match="draws random numbers"):
+            torch.testing.assert_close(gradient(tiling.around(layer, layer)), gradient(layer))
+            assert tiling.spared
 
 
 @on_ranks(1, stand_in=True)

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from tests.hf.ring import support as ring
 from tests.hf.ring.test_trainers import assert_same_logs, by_trl, lora, pair, prompt
 from tests.hf.split.support import assert_trains_alike, case, everyones, split, weights_of, zero
 from tests.hf.split.tiny_models import WORDS, micro_batches
+from tests.test_manual import snippets
 from zero_ext import hf, quantized
 from zero_ext.checkpoint.export import export
 
@@ -210,6 +212,13 @@ def test_dpo_and_grpo_run_unchanged_under_the_ring(tmp_path):
             "GRPO": by_trl(tmp_path, "GRPO", prompt, model, rewarded, evaluates=False, **sampling),
         }
     )
+
+
+@on_ranks(2)
+def test_the_manuals_snippet(tmp_path):
+    (snippet,) = snippets("docs/qlora.md", "python")
+    exec(snippet, {"name": folder_of(tmp_path)})
+    assert in_files(Path("out/merged")).keys() == in_files(tmp_path).keys()
 
 
 @on_ranks(2)

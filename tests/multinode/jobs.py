@@ -4,6 +4,7 @@ Starting a launcher costs many seconds, so each rank forks once for each case, a
 by side as separate jobs. A case ends as any script does, through the interpreter's own exit.
 """
 
+import gc
 import json
 import os
 import sys
@@ -12,11 +13,13 @@ from unittest import mock
 
 import deepspeed
 import torch
+import torch._dynamo  # which each case would otherwise import for itself
 import torch.nn.functional as F
 from torch import nn
 
-import tests.harness.preload  # noqa: F401
+import tests.harness.cpu_ranks  # noqa: F401
 import zero_ext.activation
+import zero_ext.activation.parts
 
 WIDTH = 16
 ODD_RANK = 1
@@ -122,6 +125,7 @@ def report(descriptor, **fields):
 
 def main(folder, section, *cases):
     children, output = {}, os.dup(1)
+    gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine
     for number, case in enumerate(cases):
         if child := os.fork():
             children[child] = case

@@ -1,6 +1,7 @@
 """A transformer's costs, traced from the shapes of its weights. It reads no values, so meta weights do."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from zero_ext.pipe.chunked_loss.kernel import rows_per_tile
 from zero_ext.pipe.runtime.tiling import tokens_per_tile
 
 _FP32 = 4
+_MLP = re.compile("mlp|moe|ffn|feed_?forward", re.IGNORECASE)
 _PACKED_BYTES = {4: 0.516, 8: 1.001}  # for each weight, with its scales. Those of 4 bits are quantized too.
 
 
@@ -73,7 +75,8 @@ def estimate(architecture: Architecture, batch: Batch, precision: Precision, dev
     traced: dict[object, Part] = {}
     for layer in layers:
         trains = trains or any(parameter.requires_grad for parameter in layer.parameters())
-        kind = trains, *((name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters())
+        shapes = ((name, weight.shape, weight.requires_grad) for name, weight in layer.named_parameters())
+        kind = trains, _is_checkpointed(layer), *shapes
         parts.append(traced.get(kind) or traced.setdefault(kind, tracer.layer(layer, trains)))
     tied_weights = weights_of(tied, precision.weight_bytes)
     chunked, plain = tracer.head(head)
@@ -134,10 +137,11 @@ class _Tracer:
             deferred=self._column * sum((p.inputs + p.outputs) * p.times for p in trained),
             gradients=weights.trainable * precision.weight_bytes,
             movable=self.hidden * (has_backward and self._device.has_host),
-            may_keep=not any(getattr(part, "gradient_checkpointing", False) is True for part in layer.modules()),
+            may_keep=not _is_checkpointed(layer),
             may_recompute=True,
         )
-        if has_backward and in_mlp and (share := tokens_per_tile(tokens, self._width) / tokens) < 1:
+        can_tile = in_mlp and all(_MLP.search(product.part) for product in in_mlp)
+        if has_backward and can_tile and (share := tokens_per_tile(tokens, self._width) / tokens) < 1:
             kept = of_attention + (len(norms) + 1) * self.hidden
             # The tiles' gradients of all the MLP's weights add up beside the step's.
             of_weights = matrix + sum(p.inputs * p.outputs for p in in_mlp if p.trains) * precision.weight_bytes
@@ -225,6 +229,10 @@ class _Tracer:
 
     def _seconds(self, flops: float, moved: float) -> float:
         return flops / self._device.flops + moved / self._device.bytes_per_second
+
+
+def _is_checkpointed(layer: nn.Module) -> bool:
+    return any(getattr(part, "gradient_checkpointing", False) is True for part in layer.modules())
 
 
 def _is_linear(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from zero_ext import quantized
 from zero_ext.patching import overridden
 from zero_ext.pipe.runtime.recompute import TensorTemplate, as_switched_now
 from zero_ext.pipe.runtime.tiling.tiles import in_tiles
-from zero_ext.pipe.runtime.tiling.trial import Verdict, try_tiles
+from zero_ext.pipe.runtime.tiling.trial import try_tiles
 
 # An untiled part holds what it has saved, and up to half as much again in gradients.
 PEAK_OVER_SAVED = 1.5
@@ -32,7 +32,7 @@ class Tiling:
     """``spared`` is the bytes that the last layer would have saved on top, had it run whole."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[Any, Verdict | None] = {}
+        self._verdicts: dict[Any, float | None] = {}
         self.spared = 0.0
 
     def around(self, layer: nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,10 +61,10 @@ class Tiling:
         switches = *(each.training for each in part.modules()), *(each.requires_grad for each in part.parameters())
         if (key := (part, forms, switches, template.constants)) not in self._verdicts:
             self._verdicts[key] = try_tiles(part, call, inputs)
-        if (verdict := self._verdicts[key]) is None:
+        if (per_token := self._verdicts[key]) is None:
             return forward(*args, **kwargs)
-        self.spared += verdict.saved_per_token * tokens
-        return in_tiles(call, inputs, size, verdict.has_dropout)
+        self.spared += per_token * tokens
+        return in_tiles(call, inputs, size)
 
 
 def _call_filled(forward: Callable[..., Any], template: TensorTemplate, *inputs: torch.Tensor) -> Any:

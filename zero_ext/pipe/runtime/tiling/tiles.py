@@ -3,18 +3,18 @@
 import functools
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.recompute import Segment
 
 
-def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int, has_dropout: bool) -> torch.Tensor:
+def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int) -> torch.Tensor:
     """The graph stays whole, so each weight gets one gradient, as ZeRO expects."""
     shape = inputs[0].shape[:-1]
     tokens, masks, random = shape.numel(), list[torch.Tensor](), RandomState()
@@ -22,16 +22,22 @@ def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int, ha
     tiles = list(zip(*(row.split(size, dim=-2) for row in rows), strict=True))
 
     def on_tile(start: int, *tile: torch.Tensor) -> torch.Tensor:
-        with _WholeMasks(masks, tokens, start, tile[0].shape[-2]) if has_dropout else nullcontext():
+        with _WholeMasks(masks, tokens, start, tile[0].shape[-2]):
             return call(*tile)
 
     # All inputs are saved before any tile runs, so that recomputing the layer around them can stop there.
     segments = [Segment(functools.partial(on_tile, n * size), tile, {}, random) for n, tile in enumerate(tiles)]
-    outputs = []
+    outputs, after_masks = [], None
     for segment, tile in zip(segments, tiles, strict=True):
         outputs.append(segment.run(*tile))
         segment.forget_saved()
+        after_masks = after_masks or RandomState()
     masks.clear()
+    if RandomState() != after_masks:  # the backward pass would draw others
+        raise ZeroExtError(
+            "A part of a layer draws random numbers that it did not when zero_ext tried it in tiles. Have it draw "
+            "them from the first step on, or raise zero_ext.pipeline.memory_budget until the layer runs whole."
+        )
     return torch.cat(outputs, dim=-2).view(*shape, -1)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,13 +18,8 @@ _ROWS, _LENGTH, _TILE = 2, 23, 10  # a prime length, which no other dimension is
 _TOLERANCE = 1e-4, 4  # the least relative error that counts, and the same in units of the last place
 
 
-class Verdict(NamedTuple):
-    saved_per_token: float  # bytes that the whole part keeps for its backward pass, beside its inputs
-    has_dropout: bool
-
-
-def try_tiles(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> Verdict | None:
-    """None for a part that must run whole. One that fails on these inputs is among them."""
+def try_tiles(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> float | None:
+    """The bytes for each token that tiles spare. None for a part that must run whole, or that fails on these inputs."""
     with _disable_current_modes(), leaving_no_trace(part), suppress(Exception):
         try:
             return _try(part, call, like)
@@ -33,13 +28,12 @@ def try_tiles(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor
     return None
 
 
-def _try(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> Verdict | None:
+def _try(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> float | None:
     few, inputs = _made_up(like, 1), _made_up(like, _ROWS)
     saved_for_few = _run(call, few)[1]
     state, start = Snapshot(dict(part.named_modules())), RandomState()
     with start.replayed(), _RunningCounts() as counts:
         whole, saved = _run(call, inputs)
-        has_dropout = RandomState() != start
     if counts.were_taken or not state.is_current() or whole.shape[:-1] != inputs[0].shape[:-1]:
         return None
     if (saved - saved_for_few) < 0.9 * few[0].nbytes:
@@ -52,14 +46,14 @@ def _try(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) ->
     if any(gradient[~is_read].any() for gradient in expected[1 : 1 + len(inputs)] if gradient.dim()):
         return None  # a token has a say in another's output
     with start.replayed(), saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
-        tiled = in_tiles(call, inputs, _TILE, has_dropout)
+        tiled = in_tiles(call, inputs, _TILE)
     found = _results(tiled, seed * is_read[..., None], inputs, weights)
     kinds = [whole.dtype, *(tensor.dtype for tensor in (*inputs, *weights))]
     if torch.is_autocast_enabled(whole.device.type):
         kinds.append(torch.get_autocast_dtype(whole.device.type))
     room = max(_TOLERANCE[0], _TOLERANCE[1] * max(torch.finfo(kind).eps for kind in kinds))
     is_exact = all((one - other).norm() <= room * other.norm() for one, other in zip(found, expected, strict=True))
-    return Verdict((saved - saved_for_few) / _LENGTH, has_dropout) if is_exact else None
+    return (saved - saved_for_few) / _LENGTH if is_exact else None
 
 
 def _made_up(like: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
