@@ -25,6 +25,7 @@ from zero_ext.config import parse_bytes
 # The length is that at which the search starts, and at which tiles are timed.
 FULL, QUICK = Shape(layers=6, width=128, words=2048, length=1024), Shape(layers=6, width=64, words=512, length=256)
 ON_GPU = Shape(layers=12, width=1536, words=49152, length=8192)
+WIDER = FULL._replace(width=384)  # tiles cost a fixed time each, which a narrow model overstates
 BUDGET = 4.0  # in multiples of a rank's even share of the weights, their gradients and Adam's state
 _TILES = 16
 CHECKPOINTED = Contender("stock", 3, checkpointing=True, scaled=True)
@@ -44,7 +45,8 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
         rows.append({"workload": f"{workload.name}, in {budget / 1e6:g} MB", **contender.fields(), **figures})
     check_losses({row["contender"]: row["losses"] for row in rows}, compare.TOLERANCE)
     yield from ({**row, "budget": budget, "tokens_ratio": row["tokens"] / rows[0]["tokens"]} for row in rows)
-    yield from _time_of_tiles(workload, rounds or (2 if quick else 7))
+    for timed in (workload, Workload(WIDER)) if workload.shape is FULL else (workload,):
+        yield from _time_of_tiles(timed, rounds or (2 if quick else 5))
 
 
 def _longest_row(contender: Contender, workload: Workload, budget: int) -> Row:

@@ -8,6 +8,7 @@ import torch.distributed as dist
 Batch = dict[str, torch.Tensor]
 
 MICRO_BATCHES_PER_RANK = 4
+LAYERS_PER_STAGE = 3  # at least
 _SHORT = 16
 
 
@@ -23,7 +24,7 @@ class Workload:
 
     def __init__(self, shape: Shape) -> None:
         self.shape, world = shape, dist.get_world_size()
-        self.stages = max(count for count in range(1, shape.layers // 3 + 1) if not world % count)
+        self.stages = max(count for count in range(1, shape.layers // LAYERS_PER_STAGE + 1) if not world % count)
         with torch.device("meta"):
             self.weights = sum(parameter.numel() for parameter in self.model().parameters())
         generator = torch.Generator().manual_seed(0)

@@ -98,8 +98,10 @@ def _post_training(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
 
 
 def _long_rows(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:
-    if not result["quick"]:
-        yield _at_most("step time with tiles over that of recomputing alone", rows[-1]["time_ratio"], 1.1)
+    for row in [] if result["quick"] else _where(rows, contender="zero_ext pipeline, recomputing in tiles"):
+        yield _at_most(
+            f"step time with tiles over that of recomputing alone, {row['workload']}", row["time_ratio"], 1.1
+        )
 
 
 def _chunked_loss(rows: list[Row], result: dict[str, Any]) -> Iterator[Target]:

@@ -9,7 +9,7 @@ from tests.harness import run_ranks
 
 
 def suite():
-    post_training.QUICK = workload.Shape(layers=6, width=64, words=256, length=32)
+    post_training.QUICK, workload.LAYERS_PER_STAGE = workload.Shape(layers=4, width=64, words=128, length=32), 1
     post_training.COMPLETIONS = contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = 2
     post_training.NEW_TOKENS = 3
     gc.freeze()  # so that a census has few objects to go through
@@ -25,9 +25,9 @@ def test_the_ring_trains_as_its_peers_do_in_less_memory_than_zero_3(tmp_path):
 
 
 def rows_in_a_budget():
-    long_rows.QUICK, long_rows.BUDGET = workload.Shape(layers=6, width=64, words=512, length=128), 2.2
-    contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = 1
-    contenders._BUCKET = 10_000
+    long_rows.QUICK, long_rows.BUDGET = workload.Shape(layers=2, width=64, words=512, length=128), 3.5
+    contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = workload.LAYERS_PER_STAGE = 1
+    contenders._BUCKET, long_rows._TILES = 10_000, 3
     gc.freeze()
     return as_result("long_rows", long_rows.run(quick=True))
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -22,16 +23,16 @@ def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int) ->
     tiles = list(zip(*(row.split(size, dim=-2) for row in rows), strict=True))
 
     def on_tile(start: int, *tile: torch.Tensor) -> torch.Tensor:
-        with _WholeMasks(masks, tokens, start, tile[0].shape[-2]):
+        with _WholeMasks(masks, tokens, start, tile[0].shape[-2]) if may_drop else nullcontext():
             return call(*tile)
 
     # All inputs are saved before any tile runs, so that recomputing the layer around them can stop there.
     segments = [Segment(functools.partial(on_tile, n * size), tile, {}, random) for n, tile in enumerate(tiles)]
-    outputs, after_masks = [], None
+    outputs, after_masks, may_drop = [], None, True
     for segment, tile in zip(segments, tiles, strict=True):
         outputs.append(segment.run(*tile))
         segment.forget_saved()
-        after_masks = after_masks or RandomState()
+        after_masks, may_drop = after_masks or RandomState(), bool(masks)
     masks.clear()
     if RandomState() != after_masks:  # the backward pass would draw others
         raise ZeroExtError(
