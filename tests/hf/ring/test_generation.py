@@ -1,5 +1,6 @@
 """Each rank gets the tokens that the whole model gives for its own prompts, length and seed."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ import zero_ext
 from tests.harness import Storages, device, on_ranks
 from tests.hf.pretrained import with_lora
 from tests.hf.ring.support import own_batches, ring
-from tests.hf.ring.test_training import t5
+from tests.hf.ring.test_training import recurrent_gemma, t5
 from tests.hf.split.support import case, zero
 from tests.hf.split.test_architectures import VARIED, llava, with_images
 from tests.hf.split.tiny_models import tiny
@@ -81,8 +82,27 @@ def test_caches_of_every_kind():
             models = pair(make)
             assert_same(models)
             assert_same(models, num_beams=2)
+    assert_same(pair(recurrent_gemma))
     batch = with_images(llava, 2, 0)[dist.get_rank()]
     assert_same(pair(llava), {key: value for key, value in batch.items() if key != "labels"})
+
+
+@on_ranks(2, timeout=240)
+def test_a_cache_that_the_script_made_serves_several_turns():
+    def conversation(model, cache):
+        ids = prompts()["input_ids"][:1]
+        with torch.no_grad():
+            model(ids[:, :-2], past_key_values=cache)
+        saved = copy.deepcopy(cache)
+        first = generated(model, {"input_ids": ids}, past_key_values=cache)
+        again = generated(model, {"input_ids": ids}, past_key_values=saved, do_sample=True)
+        return first, again, generated(model, {"input_ids": torch.cat([first[0], ids], 1)}, past_key_values=cache)
+
+    growing = [conversation(model, transformers.DynamicCache()) for model in pair(llama)]
+    torch.testing.assert_close(*growing, rtol=1e-3, atol=1e-4)
+    hybrids = pair(partial(tiny, "bamba", initializer_range=0.3))  # their layers write to the cache in place
+    in_place = [conversation(model, transformers.DynamicCache(config=model.config)) for model in hybrids]
+    torch.testing.assert_close(*in_place, rtol=1e-3, atol=1e-4)
 
 
 @on_ranks(4, timeout=240)

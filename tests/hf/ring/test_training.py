@@ -34,6 +34,24 @@ def t5():
     return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes)).train()
 
 
+def recurrent_gemma():
+    """Its recurrent state is in attributes of its layers, and not in the cache."""
+    return tiny("recurrent_gemma", final_w_init_variance_scale=1.0, w_init_variance_scale=1.0)
+
+
+def with_memory(detaches=True):
+    """Each MLP adds the mean of its last input."""
+
+    def remember(mlp, args, output):
+        last, mlp.last = getattr(mlp, "last", 0), args[0].mean((0, 1))
+        mlp.last = mlp.last.detach() if detaches else mlp.last
+        return output + last
+
+    for layer in (model := llama()).model.layers:
+        layer.mlp.register_forward_hook(remember)
+    return model
+
+
 def classifier():
     return transformers.BertForSequenceClassification(tiny("bert", is_decoder=False).config)
 
@@ -73,6 +91,7 @@ def test_losses_of_any_kind_give_the_update_of_data_parallelism():
         "reentrant checkpoints": (partial(checkpointed, llama, True), {}),
         "adapters off for a call": (lambda: with_lora(checkpointed(llama)), {"loss_of": against_reference}),
         "an encoder-decoder": (t5, {}),
+        "layers that remember their last call": (with_memory, {}),
         "a classifier": (classifier, {"data": with_classes}),
     }
     for name, (make, options) in cases.items():
@@ -211,3 +230,12 @@ def test_what_cannot_be_exact_is_refused_at_initialize():
     engine = assert_trains_alike(sharing)
     with pytest.raises(zero_ext.ZeroExtError, match="Under the ring schedule, call the engine"):
         engine.train_batch(iter([]))
+
+
+@on_ranks(2)
+def test_tensors_that_a_layer_keeps_for_its_next_call():
+    assert_trains_alike(recurrent_gemma)
+    assert_trains_alike(partial(checkpointed, recurrent_gemma))
+    engine, (first, second) = ring(with_memory(detaches=False)), own_batches()
+    with pytest.raises(zero_ext.ZeroExtError, match="kept in an attribute from an earlier call"):
+        engine.backward(engine(**first).loss + engine(**second).loss)

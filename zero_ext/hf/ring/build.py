@@ -51,7 +51,8 @@ def ring_arguments(
     with shards:
         with failures.together(), checks.explained(model):
             stacks = stacks_of(model)
-            private = split.survey if split else trial.private_tensors(model, device, dtype)
+            survey = split.survey if split else trial.survey(model, device, dtype)
+        private = survey.private
         chunks = split.partition if split else _chunks(settings, stacks[-1].numbers.stop)
         owners, rank = owners_of(chunks, ranks), dist.get_rank() // replicas
         names = {tensor: name for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())}
@@ -64,13 +65,13 @@ def ring_arguments(
     with failures.together():
         held = {tensor: name for tensor, name in names.items() if tensor in mine}
         to_device.place(model, held, set(outer.values()), parsed, device, dtype)
-    earlier.remember(model, private, RING, Placement(ranks), chunks)
+    earlier.remember(model, survey, RING, Placement(ranks), chunks)
     base_of(within(model))._kernels_device = device  # or Transformers would pick kernels for the first parameter's
 
     optimizer = arguments.get("optimizer")
     trained = {name: w for name, w in outer.items() if w.requires_grad and (optimizer or parsed.optimizer_name)}
     slices = slices_of(trained, ranks, _may_cut(optimizer, parsed.optimizer_name))
-    module = RingModule(model, Layout(ranks, stacks, owners, private, slices))
+    module = RingModule(model, Layout(ranks, stacks, owners, private, survey.remembered, slices))
     replaced = _Substitution(module.outer, outer).arguments(model, optimizer, arguments.get("model_parameters"))
     unused = {"config_params": None, "training_data": None, "args": _without_config(arguments.get("args"))}
     return {"model": module, "config": core_config, **unused, **replaced}, core_settings

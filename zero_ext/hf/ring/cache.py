@@ -54,14 +54,18 @@ class Kept(torch.Tensor):
                 "only if it was made under torch.no_grad(). Decode in another way, or pass use_cache=False."
             )
         if name in _COPIES:
-            return Kept.of(
-                kept.shape, kept.dtype, kept.device, kept.handle, (*kept.operations, ("clone", "default", []))
-            )
+            operations: Any = (*kept.operations, ("clone", "default", []))
+            if name == "clone":  # the copy is made later, and by then a layer might have written to the original
+                kept.operations = operations
+            return Kept.of(kept.shape, kept.dtype, kept.device, kept.handle, operations)
         rest = pytree.tree_map_only(torch.Tensor, _as_indices, list(args[1:]))
         like = torch.empty(kept.shape, dtype=kept.dtype, device="meta")
         shape = function(like, *pytree.tree_map_only(torch.Tensor, lambda index: index.to("meta"), rest)).shape
         operation = name, function._overloadname, rest
         return Kept.of(shape, kept.dtype, kept.device, kept.handle, (*kept.operations, operation))
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Kept(size={tuple(self.shape)})"

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
-from zero_ext.hf.ring import cache, messages
+from zero_ext.hf.ring import cache, messages, remembered
 from zero_ext.hf.ring.budget import RingBudget
 from zero_ext.hf.ring.generation_budget import GenerationBudget
 from zero_ext.hf.ring.requests import Request, Sent
@@ -60,7 +60,7 @@ class Ring:
         for stack in self.stacks:
             patches.wrap(stack.caller, "forward", functools.partial(self._call_stack, stack))
             for number, layer in zip(stack.numbers, stack.layers, strict=True):
-                patches.wrap(layer, "forward", functools.partial(self._call_layer, number))
+                patches.wrap(layer, "forward", functools.partial(self._call_layer, number, layer))
         if self.budget is not None:
             self.budget.attach(patches)
 
@@ -141,7 +141,7 @@ class Ring:
             self._call = None
             call.end_forward()
 
-    def _call_layer(self, number: int, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_layer(self, number: int, layer: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call, wave, device = self._call, self.wave, self.core.device
         if call is None or wave is None or number not in call.stack.numbers or wave.has_passed(number):
             raise ZeroExtError(
@@ -149,14 +149,17 @@ class Ring:
                 "script's own around it. The ring passes each layer once in a call of the model. To recompute layers, "
                 "use the model's gradient checkpointing or zero_ext.pipeline.memory_budget."
             )
-        request = Request(args, kwargs, self._cached_layers[number], self.store, owner := self.owners[number])
+        own = remembered.for_request(layer, self.core.module.layout.remembered.get(number, ()))
+        request = Request(args, kwargs, own, self._cached_layers[number], self.store, owner := self.owners[number])
         if (reply := wave.ask(number, request.message(self.shared, call.sent.setdefault(owner, {}), device))) is None:
             raise Dropped
         *outputs, random_state = reply.tensors
         messages.set_random_state(random_state, device)
         if any(reply.needs_gradient):
             outputs = call.attach(number, request.inputs, outputs, reply.needs_gradient)
-        return request.result(reply.description, outputs, device)
+        result = request.result(reply.description, outputs, device)
+        remembered.write(layer, own)
+        return result
 
 
 class _Call:

@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     stacks: list[Stack]
     owners: tuple[int, ...]  # of each layer
     private: dict[str, int]  # the layer of each parameter and buffer that is not outer
+    remembered: dict[int, list[str]]  # by layer, the attributes that travel with a request
     slices: list[Slice]
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from zero_ext.hf.ring import cache, messages
+from zero_ext.hf.ring.remembered import Remembered
 from zero_ext.hf.split import values
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.wire import StageIO
@@ -16,7 +17,13 @@ class Request:
     """``inputs`` are the tensors among the arguments, in the order in which their gradients come back."""
 
     def __init__(
-        self, args: tuple, kwargs: dict[str, Any], cached_layers: set[int], store: cache.Store, owner: int
+        self,
+        args: tuple,
+        kwargs: dict[str, Any],
+        remembered: Remembered,
+        cached_layers: set[int],
+        store: cache.Store,
+        owner: int,
     ) -> None:
         self._store, self._owner = store, owner
         self._hidden = args[0] if args else kwargs.get("hidden_states")
@@ -30,7 +37,8 @@ class Request:
         # The owner's hooks need only the lengths of what has been collected so far.
         self._collected = {key: [None] * len(v) for key, v in (messages.collector() or {}).items() if type(v) is list}
         self._lengths = {key: len(entries) for key, entries in self._collected.items()}
-        self._call = tuple(map(narrowed, args)), {key: narrowed(v) for key, v in kwargs.items()}, self._collected
+        args, kwargs = tuple(map(narrowed, args)), {key: narrowed(value) for key, value in kwargs.items()}
+        self._call = args, kwargs, self._collected, remembered
         self._arguments = values.Arguments(self._call)
         self.inputs: list[torch.Tensor] = []
         self._indices: dict[int, int] = {}

@@ -11,7 +11,7 @@ from transformers import cache_utils
 from transformers.utils import output_capturing
 
 from zero_ext.errors import ZeroExtError
-from zero_ext.hf.ring import cache, messages
+from zero_ext.hf.ring import cache, messages, remembered
 from zero_ext.hf.ring.budget import RingBudget
 from zero_ext.hf.split import values
 from zero_ext.hf.split.absent import running_on
@@ -35,12 +35,12 @@ class OwnLayer(Stage):
         return self._private
 
     def forward(self, inputs: Any, objective: Any = None) -> Any:
-        args, kwargs, collected = inputs
+        args, kwargs, collected, callers_own = inputs
         if collected:
             output_capturing.maybe_install_capturing_hooks(self.home)
         token = output_capturing._active_collector.set(collected)
         try:
-            with overridden(self.model, gradient_checkpointing=False):
+            with overridden(self.model, gradient_checkpointing=False), remembered.lent(self.model, callers_own):
                 return self._forward(*args, **kwargs)
         finally:
             output_capturing._active_collector.reset(token)

@@ -5,14 +5,15 @@ import inspect
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zero_ext.hf.pieces import base_of, within
-from zero_ext.hf.ring import messages
+from zero_ext.hf.ring import messages, remembered
 from zero_ext.hf.ring.stacks import Stack, stacks_of
 from zero_ext.hf.split.absent import METADATA, name_of
 from zero_ext.hf.split.anatomy import SplitError
@@ -24,8 +25,12 @@ from zero_ext.pipe.runtime.randomness import seeded
 _OUTER = -1  # in place of a layer's number
 
 
-def private_tensors(model: Any, device: torch.device, dtype: torch.dtype | None) -> dict[str, int]:
-    """By name, the parameters and buffers that one layer alone uses, each with the number of that layer."""
+class Survey(NamedTuple):
+    private: dict[str, int]  # by name, the parameters and buffers that one layer alone uses, with that layer's number
+    remembered: dict[int, list[str]]  # by layer, the attributes in which it keeps tensors for its next call
+
+
+def survey(model: Any, device: torch.device, dtype: torch.dtype | None) -> Survey:
     twin = scratch_copy(model, device, dtype)
     trial, patches = _Trial(twin), Patches()
     inner = within(twin)  # what a module around it takes is unknown, and all of its own tensors are outer
@@ -39,13 +44,18 @@ def private_tensors(model: Any, device: torch.device, dtype: torch.dtype | None)
         with seeded(0), torch.no_grad(), trial:
             for training, length in ((False, 12), (True, 10)):  # LayerDrop skips layers in training
                 inner.train(training)(**trial.noted(_batch(base_of(inner), length, device)))
+            named = itertools.chain(twin.named_parameters(), twin.named_buffers())
+            users = {name: set(trial.users[tensor]) for name, tensor in named}
+            with suppress(Exception):  # a model that cannot run with a cache can still be trained
+                for use_cache in (False, True):
+                    trial.decodes = use_cache
+                    inner.eval()(**trial.noted(_batch(base_of(inner), 4, device)), use_cache=use_cache)
     finally:
         patches.undo()
     if not trial.called:
         raise SplitError("Its forward pass calls none of its layers.")
-    named = itertools.chain(twin.named_parameters(), twin.named_buffers())
-    users = {name: trial.users[tensor] for name, tensor in named}
-    return {name: number for name, numbers in users.items() for number in numbers if numbers == {number} - {_OUTER}}
+    private = {name: number for name, numbers in users.items() for number in numbers if numbers == {number} - {_OUTER}}
+    return Survey(private, {number: sorted(paths) for number, paths in trial.remembered.items()})
 
 
 def _batch(base: Any, length: int, device: torch.device) -> dict[str, torch.Tensor]:
@@ -70,6 +80,9 @@ class _Trial(TorchFunctionMode):
         self._stack: Stack | None = None
         self._layer, self._last_layer, self.called = _OUTER, _OUTER, False
         self._given: dict[int, Any] = {}
+        self.decodes = False
+        self.remembered: dict[int, set[str]] = defaultdict(set)
+        self._left: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)  # by each layer's last call
 
     def noted(self, value: Any) -> Any:
         for tensor in Arguments(value).tensors:
@@ -94,10 +107,18 @@ class _Trial(TorchFunctionMode):
         result = stock(*args, **kwargs)
         self._shared.encode(result, lambda tensor: None)
         self._layer = _OUTER
+        self._note_what_is_left(stack.layers[number - stack.numbers.start], number)
         for tensor in Arguments(result, *given).tensors:
             if tensor in self._makers:
                 self._makers[tensor] = _OUTER
         return result
+
+    def _note_what_is_left(self, layer: torch.nn.Module, number: int) -> None:
+        """A layer that leaves more when it is asked for a cache has its cache in attributes."""
+        left = {path: t for path, t in remembered.tensors_in_attributes(layer).items() if t in self._makers}
+        if self.decodes and left.keys() - self._left[number].keys():
+            self.remembered[number].update(left)
+        self._left[number] = left
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if name_of(function) in METADATA:
@@ -110,6 +131,8 @@ class _Trial(TorchFunctionMode):
 
     def _check_read(self, tensor: torch.Tensor) -> None:
         is_given = self._layer != _OUTER and id(tensor) in self._given
+        for path in (path for path, left in self._left[self._layer].items() if left is tensor):
+            self.remembered[self._layer].add(path)
         if tensor in self._state and not is_given:
             self.users[tensor].add(self._layer)
         if not is_given and (maker := self._makers.get(tensor, self._layer)) != self._layer:

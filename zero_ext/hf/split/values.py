@@ -112,17 +112,23 @@ def encode(value: Any, known: Arguments, encode_tensor: Callable[[torch.Tensor],
         return ["dtype", str(value).removeprefix("torch.")]
     if kind is torch.device:
         return ["device", value.type == "cpu"]
-    if loaded_class(kind.__module__, kind.__qualname__) is not kind:
-        raise NotPortable(kind.__qualname__)
+    if isinstance(value, type):  # a cache that grows holds the class of its layers
+        return ["class", *_name_of(value)]
     if isinstance(value, tuple):
-        return ["named", kind.__module__, kind.__qualname__, *map(again, value)]
-    is_container = isinstance(value, dict | list | set)
+        return ["named", *_name_of(kind), *map(again, value)]
+    name, is_container = _name_of(kind), isinstance(value, dict | list | set)
     if not is_container and not (_has_state(value) and kind.__new__ is object.__new__):
         raise NotPortable(kind.__qualname__)
     known.add(value)
     contents = [again(item) for item in contents_of(value)] if is_container else None
     state = [again(item) for item in contents_of(vars(value))] if _has_state(value) else None
-    return ["object", kind.__module__, kind.__qualname__, contents, state]
+    return ["object", *name, contents, state]
+
+
+def _name_of(kind: type) -> tuple[str, str]:
+    if loaded_class(kind.__module__, kind.__qualname__) is not kind:
+        raise NotPortable(kind.__qualname__)
+    return kind.__module__, kind.__qualname__
 
 
 def decode(code: Any, known: Arguments, decode_tensor: Callable[..., torch.Tensor], device: torch.device) -> Any:
@@ -141,6 +147,8 @@ def decode(code: Any, known: Arguments, decode_tensor: Callable[..., torch.Tenso
         return torch.device("cpu") if parts[0] else device
     if (kind := loaded_class(*parts[:2])) is None:
         raise SplitError(f"An earlier stage made a {parts[0]}.{parts[1]}, a class that this rank has not imported.")
+    if tag == "class":
+        return kind
     if tag == "named":
         return getattr(kind, "_make", kind)([again(part) for part in parts[2:]])
     known.add(value := kind.__new__(kind))
