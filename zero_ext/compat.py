@@ -48,8 +48,8 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.autograd:Variable": "_execution_engine",
         "torch.distributed:ProcessGroup": "_device_types _get_sequence_number_for_group _get_backend",
         "torch.distributed.distributed_c10d": "_get_default_store _world",
-        "torch.nn:Module": "_backward_pre_hooks _buffers _call_impl _forward_pre_hooks _modules "
-        "_non_persistent_buffers_set _parameters",
+        "torch.nn:Module": "_backward_pre_hooks _buffers _call_impl _forward_hooks _forward_hooks_with_kwargs "
+        "_forward_pre_hooks _forward_pre_hooks_with_kwargs _modules _non_persistent_buffers_set _parameters",
         "torch.utils._python_dispatch": "TorchDispatchMode _disable_current_modes _get_current_dispatch_mode_stack "
         "_pop_mode _push_mode",
         "torch.utils._pytree": "tree_map_only",
@@ -95,7 +95,7 @@ NAMES: dict[str, dict[str, str]] = {
         _ENGINE: "_cast_inputs_half _step_applied",
         "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
         "torch:Tensor": "_base _make_subclass _make_wrapper_subclass _version",
-        "torch.nn:Module": "_compiled_call_impl _forward_hooks",
+        "torch.nn:Module": "_compiled_call_impl",
         "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
         "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     },

@@ -60,6 +60,9 @@ def test_every_way_of_decoding():
     for name, options in ways.items():
         with case(name):
             assert_same(models, **options)
+    with torch.inference_mode():
+        for name in ("beams", "a static cache"):
+            assert_same(models, **ways[name])
     repeating = {"input_ids": prompts()["input_ids"][:1, :3].repeat(1, 3)}
     assert_same(models, repeating, prompt_lookup_num_tokens=2)
     streams = [Tokens(), Tokens()]
@@ -98,11 +101,18 @@ def test_a_cache_that_the_script_made_serves_several_turns():
         again = generated(model, {"input_ids": ids}, past_key_values=saved, do_sample=True)
         return first, again, generated(model, {"input_ids": torch.cat([first[0], ids], 1)}, past_key_values=cache)
 
+    def after_a_reset(model):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=40)
+        generated(model, past_key_values=cache)
+        cache.reset()
+        return generated(model, past_key_values=cache, do_sample=True)
+
     growing = [conversation(model, transformers.DynamicCache()) for model in pair(llama)]
     torch.testing.assert_close(*growing, rtol=1e-3, atol=1e-4)
     hybrids = pair(partial(tiny, "bamba", initializer_range=0.3))  # their layers write to the cache in place
     in_place = [conversation(model, transformers.DynamicCache(config=model.config)) for model in hybrids]
     torch.testing.assert_close(*in_place, rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(*map(after_a_reset, pair(llama)), rtol=1e-3, atol=1e-4)
 
 
 @on_ranks(4, timeout=240)

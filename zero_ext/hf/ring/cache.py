@@ -19,6 +19,7 @@ from zero_ext.errors import ZeroExtError
 
 _SELECTIONS = {"index_select", "index", "slice", "select", "unsqueeze", "expand", "view", "_unsafe_view"}
 _COPIES = {"clone", "detach", "alias"}
+_ZEROED: Any = ("zeros_like", "default", [])
 _PLAIN_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
@@ -48,6 +49,9 @@ class Kept(torch.Tensor):
         kept, name = args[0], function.overloadpacket.__name__
         others = pytree.tree_leaves((args[1:], kwargs))
         is_alone = isinstance(kept, Kept) and not any(isinstance(other, Kept) for other in others)
+        if name == "zero_" and kept.operations in ((), (_ZEROED,)):  # as by a reset. A view's base would not change.
+            kept.operations = (_ZEROED,)
+            return kept
         if not (is_alone and name in _SELECTIONS | _COPIES):
             raise ZeroExtError(
                 f"{function} reads a tensor in the model's cache. Under the ring, only the layer that made it can, and "
@@ -92,7 +96,7 @@ class Store:
             raise ZeroExtError("This cache was freed when a call of the model failed. Start again without it.")
         tensor = self._tensors[number][1]
         for name, overload, arguments in operations:
-            assert name in _SELECTIONS | _COPIES
+            assert name in {*_SELECTIONS, *_COPIES, _ZEROED[0]}
             tensor = tensor.contiguous() if "view" in name else tensor
             tensor = getattr(getattr(torch.ops.aten, name), overload)(tensor, *arguments)
         return tensor

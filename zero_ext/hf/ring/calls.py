@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zero_ext import comm
@@ -16,7 +17,7 @@ from zero_ext.hf.ring.budget import RingBudget
 from zero_ext.hf.ring.generation_budget import GenerationBudget
 from zero_ext.hf.ring.requests import Request, Sent
 from zero_ext.hf.ring.serving import Server
-from zero_ext.hf.ring.stacks import Stack
+from zero_ext.hf.ring.stacks import Stack, refuse_hooks_with_batch_data
 from zero_ext.hf.split.absent import running_on
 from zero_ext.patching import Patches, overridden
 from zero_ext.pipe.runtime import failure
@@ -48,6 +49,7 @@ class Ring:
         self.backward_waves = 0
         self._call: _Call | None = None
         self._call_numbers = itertools.count()
+        self._hooks_seen: dict[str, int] = {}  # by stack, the count of all hooks ever made when it was last searched
         self._cached_layers: list[set[Any]] = [
             {part.layer_idx for part in layer.modules() if type(getattr(part, "layer_idx", None)) is int}
             for stack in stacks
@@ -116,6 +118,9 @@ class Ring:
             running_on(self.core.device),
             _without_checkpoints(stack, call.server),
         ):
+            if self._hooks_seen.get(stack.name) != RemovableHandle.next_id:  # a search for each token would be slow
+                refuse_hooks_with_batch_data(self.core.module.model, stack)
+                self._hooks_seen[stack.name] = RemovableHandle.next_id
             return stock(*args, **kwargs)
 
     @contextmanager

@@ -47,10 +47,6 @@ def collector() -> dict[str, Any] | None:
     return output_capturing._active_collector.get()
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def random_state(device: torch.device) -> torch.Tensor:
     """It travels with each request and comes back, so dropout draws what it would have drawn on the caller's rank."""
     return torch.get_rng_state() if device.type == "cpu" else get_accelerator().get_rng_state()

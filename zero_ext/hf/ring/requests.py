@@ -45,8 +45,9 @@ class Request:
 
     def message(self, shared: messages.SharedObjects, sent: Sent, device: torch.device) -> StageIO:
         code = shared.encode(self._call, self._encode_tensor, self._arguments)
-        # Masks, rotary tables and an encoder's output go to each owner once in a call.
-        keys = [None if t is self._hidden else (id(t), messages.version_of(t)) for t in self.inputs]
+        # Masks, rotary tables and an encoder's output go to each owner once in a call. An inference tensor has no
+        # version that would show a change.
+        keys = [None if t is self._hidden or t.is_inference() else (id(t), t._version) for t in self.inputs]
         tensors = [None if key in sent else tensor.detach() for key, tensor in zip(keys, self.inputs, strict=True)]
         sent.update((key, tensor) for key, tensor in zip(keys, self.inputs, strict=True) if key)
         tracks, kind = torch.is_grad_enabled(), device.type

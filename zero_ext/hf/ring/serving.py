@@ -76,10 +76,11 @@ class Server:
         self.checkpointed: set[int] = set()
         self._offloads: dict[int, Offload] = defaultdict(Offload)  # by caller
 
+    @torch.inference_mode(False)  # only versions show what a layer has written to, and inference tensors have none
     def forward(self, number: int, caller: int, request: StageIO) -> StageIO:
         code, keys, released, tracks, autocast = request.description
         self._store.release(released)
-        *tensors, random_state = request.tensors
+        *tensors, random_state = (t.clone() if t is not None and t.is_inference() else t for t in request.tensors)
         for index, key in enumerate(keys):
             if key is not None:
                 tensors[index] = self.received.setdefault((caller, *key), tensors[index]).detach()
@@ -117,9 +118,7 @@ class Server:
 
     def _reply(self, run: _Run, caller: int) -> tuple[Any, list[torch.Tensor]]:
         arguments, outputs = run.arguments, dict[int, tuple[int, torch.Tensor]]()
-        written = {
-            id(t): t for t, v in zip(arguments.tensors, run.versions, strict=True) if messages.version_of(t) != v
-        }
+        written = {id(t): t for t, v in zip(arguments.tensors, run.versions, strict=True) if t._version != v}
         in_caches = values.Arguments(
             [item for item in arguments.objects if isinstance(item, cache_utils.Cache)]
         ).numbers
@@ -184,7 +183,7 @@ def _run(
     tensors = _Tensors(inputs, store, device)
     arguments = values.Arguments(call := shared.decode(code, tensors.decode, device))
     rebound = [(arguments.numbers[id(tensor)], store.keep(caller, tensor)) for tensor in tensors.selected]
-    before, versions = arguments.snapshot(), list(map(messages.version_of, arguments.tensors))
+    before, versions = arguments.snapshot(), [tensor._version for tensor in arguments.tensors]
     with running_on(device):
         return _Run(
             layer.forward(call), arguments, before, versions, set(map(id, tensors.from_cache.values())), rebound

@@ -31,3 +31,22 @@ def stacks_of(model: Any) -> list[Stack]:
         start = stacks[-1].numbers.stop if stacks else 0
         stacks.append(Stack(name, caller_of(model, name), list(layers), range(start, start + len(layers))))
     return stacks
+
+
+def refuse_hooks_with_batch_data(model: nn.Module, stack: Stack) -> None:
+    """PEFT hands some of a call's arguments to its adapters by hooks, which an owner would apply to others' batches."""
+    inner = (part for layer in stack.layers for child in layer.children() for part in child.modules())
+    functions = (_function_of(hook) for part in inner for hook in part._forward_pre_hooks.values())
+    if not (found := [f for f in functions if str(getattr(f, "__module__", "")).startswith("peft.")]):
+        return
+    for hooks in (part._forward_pre_hooks for part in model.modules()):  # PEFT leaves them behind after an error
+        for key in [key for key, hook in hooks.items() if _function_of(hook) is found[0]]:
+            del hooks[key]
+    raise SplitError(
+        "PEFT passes a value for each row to the adapters through hooks, as for adapter_names, activated LoRA, Poly "
+        "and X-LoRA. The ring cannot send that with the batch. Use plain LoRA, and choose its adapter with set_adapter."
+    )
+
+
+def _function_of(hook: Any) -> Any:
+    return getattr(hook, "func", hook)

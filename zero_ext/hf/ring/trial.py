@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import messages, remembered
-from zero_ext.hf.ring.stacks import Stack, stacks_of
+from zero_ext.hf.ring.stacks import Stack, refuse_hooks_with_batch_data, stacks_of
 from zero_ext.hf.split.absent import METADATA, name_of
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.scratch import scratch_copy, text_batch
@@ -42,8 +42,8 @@ def survey(model: Any, device: torch.device, dtype: torch.dtype | None) -> Surve
                 trial.users[tensor].add(number)
     try:
         with seeded(0), torch.no_grad(), trial:
-            for training, length in ((False, 12), (True, 10)):  # LayerDrop skips layers in training
-                inner.train(training)(**trial.noted(_batch(base_of(inner), length, device)))
+            inner.eval()(**trial.noted(_batch(base_of(inner), 12, device)))  # LayerDrop skips layers in training
+            _call_with_labels(inner.train(), trial, _batch(base_of(inner), 10, device))
             named = itertools.chain(twin.named_parameters(), twin.named_buffers())
             users = {name: set(trial.users[tensor]) for name, tensor in named}
             with suppress(Exception):  # a model that cannot run with a cache can still be trained
@@ -56,6 +56,20 @@ def survey(model: Any, device: torch.device, dtype: torch.dtype | None) -> Surve
         raise SplitError("Its forward pass calls none of its layers.")
     private = {name: number for name, numbers in users.items() for number in numbers if numbers == {number} - {_OUTER}}
     return Survey(private, {number: sorted(paths) for number, paths in trial.remembered.items()})
+
+
+def _call_with_labels(model: Any, trial: "_Trial", batch: dict[str, torch.Tensor]) -> None:
+    """A loss may read more than the outputs, as AdaLoRA's reads the adapters. Its labels can only be guessed."""
+    for_tokens, for_rows = torch.zeros_like(batch["input_ids"]), torch.zeros_like(batch["input_ids"][:, 0])
+    for labels in (for_tokens, for_rows, for_rows.float()):
+        try:
+            model(**trial.noted(dict(batch)), labels=labels)
+            return
+        except SplitError:
+            raise
+        except Exception:
+            continue
+    model(**trial.noted(batch))
 
 
 def _batch(base: Any, length: int, device: torch.device) -> dict[str, torch.Tensor]:
@@ -73,7 +87,7 @@ def _batch(base: Any, length: int, device: torch.device) -> dict[str, torch.Tens
 class _Trial(TorchFunctionMode):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self._shared = messages.SharedObjects(model)
+        self._model, self._shared = model, messages.SharedObjects(model)
         self.users: dict[torch.Tensor, set[int]] = defaultdict(set)
         self._state = {*model.parameters(), *model.buffers()}
         self._makers = WeakIdKeyDictionary()  # of each tensor that depends on the batch
@@ -92,10 +106,12 @@ class _Trial(TorchFunctionMode):
     def call_stack(self, stack: Stack, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._stack is not None:
             raise SplitError(f"It calls the layers in {stack.name} from within those in {self._stack.name}.")
+        refuse_hooks_with_batch_data(self._model, stack)
         self._stack, self._last_layer = stack, _OUTER
-        result = stock(*args, **kwargs)
-        self._stack = None
-        return result
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._stack, self._layer = None, _OUTER
 
     def call_layer(self, stack: Stack, number: int, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._stack is not stack or number <= self._last_layer or self._layer != _OUTER:

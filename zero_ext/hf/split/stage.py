@@ -21,6 +21,7 @@ from zero_ext.hf.split.showing import shown
 from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss import ChunkedHead
 from zero_ext.pipe.loss import Objective, Outcome
+from zero_ext.pipe.runtime.recompute import as_switched_now
 from zero_ext.pipe.runtime.snapshot import Snapshot
 from zero_ext.pipe.runtime.stage import Stage, Unit
 
@@ -106,7 +107,7 @@ class ModelStage(Stage):
         if not (self.recomputes(number) and torch.is_grad_enabled()):
             return self.run_layer(number, call, *args, **kwargs)
         snapshot = values.Arguments(*args, *kwargs.values()).snapshot()
-        layer = _RepeatableLayer(self._anatomy.layers[number], call, snapshot, self._device)
+        layer = _RepeatableLayer(self.layer(number), as_switched_now(self.layer(number), call), snapshot, self._device)
         cleanup.callback(layer.undo_changes)
         result = self.run_layer(number, layer, *args, **kwargs)
         layer.state = self._states.snapshot(name)

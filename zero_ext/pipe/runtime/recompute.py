@@ -16,6 +16,7 @@ from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.saved_tensors import SavedTensor
 
 _SWITCHES = ("training", "_disable_adapters", "_active_adapter")
+_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs")
 _IN_PLACE = "Make that operation out of place, or leave the layer out of checkpointable_layers."
 
 
@@ -38,8 +39,10 @@ def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
 
 
 def as_switched_now(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A script may switch adapters or modes between a call and the backward pass that recomputes it."""
+    """A script may switch adapters, modes or hooks between a call and the backward pass that recomputes it."""
     flags = [(part, {key: vars(part)[key] for key in _SWITCHES if key in vars(part)}) for part in module.modules()]
+    for part, values in flags[1:]:  # the module's own hooks are outside ``function``
+        values.update((key, vars(part)[key].copy()) for key in _HOOKS)
     trained = [(weight, weight.requires_grad) for weight in module.parameters()]
 
     def switched(*args: Any, **kwargs: Any) -> Any:
