@@ -112,7 +112,8 @@ def _time_against_memory(result: dict[str, Any]) -> Figure:
                 name = f"{row['budget'] * _MEGABYTES:g} MB" if row["budget"] else "no budget"
                 offset, place = (0, -13 if index % 2 else 13), "center"  # neighbours on the line take turns
             else:
-                name, offset, place = row["contender"].removeprefix("stock "), (7, 0), "left"
+                name, place = row["contender"].removeprefix("stock "), "left"
+                offset = 7, {"stock": 8, "fsdp": -9}.get(engine, 0)  # FSDP2 lies close to the scaled ZeRO-3
             axes.annotate(name, (peak, time), offset, textcoords="offset points", ha=place, va="center", fontsize=9)
     axes.margins(x=0.15, y=0.15)
     axes.set(xlabel="peak tensor memory on the worst rank (MB)", ylabel="step time (s)", ylim=(0, None))
