@@ -9,8 +9,8 @@ from tests.harness import run_ranks
 
 
 def both_suites():
-    fine_tuning.QUICK, fine_tuning.BUDGETS = fine_tuning.Shape(layers=4, width=64, words=256, length=32), (0.5, 2.0)
-    contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = workload.LAYERS_PER_STAGE = 2
+    fine_tuning.QUICK, fine_tuning.BUDGETS = fine_tuning.Shape(layers=6, width=64, words=256, length=32), (0.5, 2.0)
+    contenders.MICRO_BATCHES_PER_RANK = workload.MICRO_BATCHES_PER_RANK = 2
     gc.freeze()  # so that a census has few objects to go through
     return {
         "fine_tuning": as_result("fine_tuning", fine_tuning.run(quick=True)),

@@ -14,6 +14,7 @@ from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from tests.pipe.trial import Block, Trial, module_for, token_loss, tokens
+from zero_ext.pipe.runtime import tiling
 
 WIDTH, WORDS = 64, 50
 
@@ -45,6 +46,7 @@ class Counted(Block):
 
 
 def build(budget, kind="1f1b", layers=None, zero=0, ranks=None, pipeline=None, **options):
+    tiling._FEWEST_TOKENS = 10**6, 10**6  # or measured times would choose between tiles and recomputation
     torch.manual_seed(0)
     layers = layers() if layers else [Counted(WIDTH) for _ in range(10)]
     layers = [nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS)]

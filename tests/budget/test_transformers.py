@@ -81,7 +81,7 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
     peaks = [meter.peak_of(lambda: losses.append(train(engine))) for _ in range(2)]
     plan = engine.budget.plan
     assert losses == pytest.approx(wanted, rel=1e-5)
-    assert plan.choice_of(0).recomputed and len(set(everyones(plan))) == 1
+    assert plan.choice_of(0).saves_memory and len(set(everyones(plan))) == 1
     assert max(peaks) <= budget and peaks[1] == pytest.approx(plan.ranks[engine.stage_id].peak, rel=0.1)
 
     layers = (engine.module.model.get_base_model() if lora else engine.module.model).model.layers
