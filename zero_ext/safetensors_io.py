@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 
 import torch
 
-from zero_ext.config import parse_bytes
-from zero_ext.errors import ConfigError, ZeroExtError, warn
+from zero_ext.config.sizes import size_argument
+from zero_ext.errors import ZeroExtError, warn
 from zero_ext.staging import Staging
 
 DEFAULT_SHARD_SIZE = "5GB"
@@ -41,14 +41,6 @@ _DTYPE_NAMES = {
 _HEADER_ROOM = 256 * 2**10  # enough for about 2,000 tensors
 _ALIGNMENT = 8
 _HOST_COPY_BYTES = 2 * 2**20
-
-
-def size_argument(name: str, value: int | str) -> int:
-    """``value`` in bytes, or an error that names the argument."""
-    try:
-        return parse_bytes(value)
-    except ValueError as error:
-        raise ConfigError(f"{name}={value!r} is not valid: {error}.") from None
 
 
 def weight_files(folder: Path, stem: str) -> set[str]:

@@ -21,6 +21,7 @@ import zero_ext
 from zero_ext import comm
 from zero_ext.config import Settings
 from zero_ext.errors import ConfigError
+from zero_ext.wording import named_ranks
 
 _PASSED = "passed"
 # Ranks that differ in these run different numbers of collectives, or average gradients with the wrong weights.
@@ -96,7 +97,7 @@ class StartupCheck:
 
     def _describe_absence(self, absent: list[int]) -> str:
         return (
-            f"zero_ext is active on rank {self._rank}, but {comm.named_ranks(absent)} did not start it within "
+            f"zero_ext is active on rank {self._rank}, but {named_ranks(absent)} did not start it within "
             f"{self._timeout:g} s. Install it on every node, give all the same config, and see that none "
             "sets ZERO_EXT_DISABLE. If a rank is only slow to reach initialize, raise startup_timeout."
         )
@@ -106,9 +107,7 @@ class StartupCheck:
         if not (others := [rank for rank in ranks if facts[rank] != facts[self._rank]]):
             return _PASSED
         found = _differences({rank: json.loads(facts[rank]) for rank in (others[0], self._rank)})
-        return (
-            f"the setup differs on {comm.named_ranks(others)}: {found}. Every rank needs the same version and config."
-        )
+        return f"the setup differs on {named_ranks(others)}: {found}. Every rank needs the same version and config."
 
 
 def _differences(facts_of_two_ranks: Mapping[int, Mapping[str, Any]]) -> str:

@@ -12,10 +12,9 @@ import torch.distributed as dist
 
 from zero_ext import comm, quantized
 from zero_ext.checkpoint import scheduler
-from zero_ext.checkpoint.failures import listed, ranks
 from zero_ext.checkpoint.optimizer_state import OptimizerStateLoad, SavedGroup, saved_groups
 from zero_ext.checkpoint.route import LoadOptions, Route
-from zero_ext.checkpoint.save import finish_pending_save, is_pending
+from zero_ext.checkpoint.save import finish_pending_save, is_pending, ranks
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint
 from zero_ext.checkpoint.saved.files import Files, header_name, latest_tag, naming_file
@@ -24,6 +23,7 @@ from zero_ext.checkpoint.weights import MasterWeightsLoad, WeightsLoad
 from zero_ext.engine_view import Engine
 from zero_ext.errors import CheckpointError, warn
 from zero_ext.patching import overridden
+from zero_ext.wording import listed, named_ranks
 
 _UNCHANGED = "Nothing has been changed."
 _TORCH_FORMAT_WRITERS = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
@@ -82,7 +82,7 @@ def _agreed_tag(folder: Any, group: comm.Group, failures: comm.Failures) -> str 
     tags = group.distinct((tag or "").encode())
     failures.raise_together(_UNCHANGED)
     if len(tags) > 1:
-        seen = (f"{text.decode() or 'no such file'} on {comm.named_ranks(givers)}" for text, givers in tags.items())
+        seen = (f"{text.decode() or 'no such file'} on {named_ranks(givers)}" for text, givers in tags.items())
         raise CheckpointError(
             f"The ranks disagree on {os.path.join(folder, 'latest')}: they find {listed(seen)}. {_UNCHANGED} "
             "Put the checkpoint on storage that all nodes share, or pass the tag."

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from zero_ext.checkpoint import load, save
-from zero_ext.checkpoint.failures import ranks
+from zero_ext.checkpoint.save import ranks
 from zero_ext.checkpoint.view import ModelView
 from zero_ext.engine_view import Engine
 from zero_ext.patching import patches_of

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zero_ext.checkpoint.failures import listed
 from zero_ext.checkpoint.masters import LiveOptimizer, Master, Slot, size_of
 from zero_ext.checkpoint.saved.checkpoint import SavedModel
 from zero_ext.checkpoint.saved.optimizer import Fragment, SavedMaster
 from zero_ext.checkpoint.saved.stage import SavedStage
 from zero_ext.checkpoint.view import ModelView
 from zero_ext.errors import CheckpointError
+from zero_ext.wording import listed
 
 WITHOUT_STATE = "Pass load_optimizer_states=False to load the weights and start the optimizer afresh."
 # What a group holds, and how this optimizer runs on this device. The rest of a group says how to train.

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from zero_ext.checkpoint.failures import listed
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.errors import CheckpointError
 from zero_ext.safetensors_io import ADAPTER
+from zero_ext.wording import listed
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _DESCRIPTION = re.compile(r"(?!trainer_state|zero_to_|.*\.index\.json).*\.(json|jinja|md|model|py|tiktoken|txt)")

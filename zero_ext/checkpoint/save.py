@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.checkpoint.failures import listed, ranks
 from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import RANK_FILE, naming_file
@@ -24,10 +23,15 @@ from zero_ext.checkpoint.view import ModelView
 from zero_ext.engine_view import Engine
 from zero_ext.errors import CheckpointError, warn
 from zero_ext.patching import overridden
+from zero_ext.wording import listed
 
 _pending: dict[Any, "_Save"] = {}  # by the decoupled writer that works on each
 _SECONDS_AFTER_A_CRASH = 30
 _under_way: ContextVar[comm.Failures] = ContextVar("the failures of the save that is under way")
+
+
+def ranks() -> comm.Group:
+    return comm.world("a checkpoint")
 
 
 class Writes:

@@ -9,13 +9,13 @@ import deepspeed
 import torch
 
 from zero_ext import quantized
-from zero_ext.checkpoint.failures import listed
 from zero_ext.checkpoint.masters import LiveOptimizer, Slot, shard_range
 from zero_ext.checkpoint.saved.checkpoint import SavedModel
 from zero_ext.checkpoint.saved.optimizer import Storage
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.checkpoint.view import ModelView, names_by_tensor
 from zero_ext.errors import CheckpointError, warn
+from zero_ext.wording import listed
 from zero_ext.zero3.params import OwnShards, is_sharded
 from zero_ext.zero3.storage import plain_shard
 

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from zero_ext.cli.text import count
+from zero_ext.cli.arguments import count
 from zero_ext.config import SECTION, VARIABLE, near_misses, parse_section, read_config, settings_from_environment
 from zero_ext.errors import ConfigError
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+from zero_ext.config.source import BATCH_KEYS
+
 # DeepSpeed converts the values of its other sections, but hands on these, and those at the top level, as they are.
 _TAKEN_AS_WRITTEN = (
     "optimizer",
@@ -70,9 +71,9 @@ def _parse(source: str, replicas: int | None) -> None:
 
     written = load_ds_config(source)
     config = _without_auto(written)
-    if not any(key in config for key in _BATCH_KEYS[:2]) and any(key in written for key in _BATCH_KEYS):
-        config[_BATCH_KEYS[1]] = 1
-    total, *factors = (config.get(key) for key in _BATCH_KEYS)
+    if not any(key in config for key in BATCH_KEYS[:2]) and any(key in written for key in BATCH_KEYS):
+        config[BATCH_KEYS[1]] = 1
+    total, *factors = (config.get(key) for key in BATCH_KEYS)
     if replicas is None and all(isinstance(size, int) and size > 0 for size in (total, *factors)):
         replicas = total // (factors[0] * factors[1])
 

@@ -22,7 +22,7 @@ from zero_ext.comm.backend import (
 from zero_ext.comm.failures import Failures
 from zero_ext.comm.groups import CommError, Group, PendingMax
 from zero_ext.comm.job import group, job_store, roll_call, slow_wait, world
-from zero_ext.comm.slow_ranks import named_ranks, set_slow_rank_warning
+from zero_ext.comm.slow_ranks import set_slow_rank_warning
 
 __all__ = [
     "CommError",
@@ -34,7 +34,6 @@ __all__ = [
     "group_timeout",
     "job_store",
     "job_timeout",
-    "named_ranks",
     "roll_call",
     "select_device",
     "set_job_timeout",

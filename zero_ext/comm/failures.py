@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from zero_ext.comm.groups import Group
-from zero_ext.comm.slow_ranks import named_ranks
 from zero_ext.errors import ZeroExtError
+from zero_ext.wording import named_ranks
 
 _REPORTS_SHOWN = 3
 

@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from zero_ext.comm.rounds import members_in
 from zero_ext.errors import ZeroExtWarning
+from zero_ext.wording import named_ranks
 
 _LIBRARIES = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -195,9 +196,3 @@ def user_line(thread: int) -> tuple[str, int]:
                 return outermost
             current = current.f_back
     return outermost
-
-
-def named_ranks(ranks: Sequence[int]) -> str:
-    """For a message: "rank 3", or "rank 1, rank 2 and 40 more"."""
-    more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return ", ".join(f"rank {rank}" for rank in ranks[:8]) + more

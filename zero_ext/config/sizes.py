@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
+from zero_ext.errors import ConfigError
+
 
 class _Size(ByteSize):
     # Pydantic's own pattern stops where it can go no further, and so reads "1,5 GB" as one byte.
@@ -25,6 +27,14 @@ def parse_bytes(value: Any) -> int:
     if size < 1:
         raise ValueError('give a positive size, such as 64000000, "64 MB" or "64MiB"')
     return size
+
+
+def size_argument(name: str, value: int | str) -> int:
+    """``value`` in bytes, or an error that names the argument."""
+    try:
+        return parse_bytes(value)
+    except ValueError as error:
+        raise ConfigError(f"{name}={value!r} is not valid: {error}.") from None
 
 
 def format_bytes(size: float) -> str:

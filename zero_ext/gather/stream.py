@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from zero_ext.config import GatherSettings, parse_bytes
-from zero_ext.errors import ConfigError
+from zero_ext.config import GatherSettings
+from zero_ext.config.sizes import size_argument
 from zero_ext.gather import arguments, options, reports, shard_groups, spread
 from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
@@ -37,10 +37,7 @@ def iter_gathered(
     settings = options.settings_with(
         bucket_size=bucket_size, check_ranks=check_ranks, undeclared_writes=undeclared_writes
     )
-    try:
-        budget = parse_bytes(max_bytes)
-    except ValueError as error:
-        raise ConfigError(f"iter_gathered: max_bytes={max_bytes!r} is not valid: {error}.") from None
+    budget = size_argument("iter_gathered: max_bytes", max_bytes)
     named = arguments.distinct(module_or_named_params)
     if spread.by_keeper(tensor for _, tensor in named)[0]:
         raise reports.GatherError(

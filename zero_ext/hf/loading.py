@@ -19,6 +19,7 @@ from zero_ext import comm, patching, quantized
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.hf import deferred, quantizing, stored
 from zero_ext.memory import allocators
+from zero_ext.wording import listed
 
 _USE_STOCK = "Load the model with Transformers' own from_pretrained; initialize takes a loaded model too."
 _PLACING_ARGUMENTS = ("device_map", "gguf_file", "state_dict", "distributed_config", "tp_plan")
@@ -52,9 +53,8 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
     ):
         model, info = (model_class or _class_for(config)).from_pretrained(name, output_loading_info=True, **kwargs)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
         raise ZeroExtError(
-            f"{os.fspath(name)} lacks weights that {type(model).__name__} needs: {', '.join(missing[:5])}{more}. "
+            f"{os.fspath(name)} lacks weights that {type(model).__name__} needs: {listed(missing)}. "
             f"If they are to start from random values: {_USE_STOCK}"
         )
     names = {param: key for key, param in model.named_parameters(remove_duplicate=False) if key in sources}

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from transformers.dynamic_module_utils import custom_object_save
 
+from zero_ext.config.sizes import size_argument
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf import pieces
 from zero_ext.hf.weights import Batch, WeightStream
-from zero_ext.safetensors_io import ADAPTER, DEFAULT_SHARD_SIZE, ShardedWriter, size_argument, weight_files
+from zero_ext.safetensors_io import ADAPTER, DEFAULT_SHARD_SIZE, ShardedWriter, weight_files
 
 Describe = Callable[[Path, torch.dtype], None]
 _MOST_AT_ONCE = 256 * 2**20

@@ -12,6 +12,7 @@ import transformers
 
 from zero_ext import comm, hf
 from zero_ext.comm.job import all_have_met
+from zero_ext.config.sizes import size_argument
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatheredParameters
 from zero_ext.hf import pieces
@@ -21,7 +22,6 @@ from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.hf.ring.module import RingModule
 from zero_ext.hf.split import own_saving
 from zero_ext.hf.split.module import SplitModel
-from zero_ext.safetensors_io import size_argument
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import OwnShards, is_sharded
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from zero_ext.cli.text import count, table
+from zero_ext.cli.arguments import count
 from zero_ext.config import format_bytes
 from zero_ext.errors import ZeroExtError
+from zero_ext.wording import table
 
 MARK = "zero-ext-demo "
 RUNS = 4

@@ -2,7 +2,7 @@
 
 import argparse
 
-from zero_ext.cli.text import count, size
+from zero_ext.cli.arguments import count, size
 from zero_ext.errors import ConfigError
 
 

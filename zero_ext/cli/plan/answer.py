@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from zero_ext.cli.plan.ways import POOLED, RING, ZERO_3, Answer, Planner
-from zero_ext.cli.text import table
 from zero_ext.pipe.budget.planner import report, search
+from zero_ext.wording import table
 
 
 def show(args: argparse.Namespace, planner: Planner) -> int:

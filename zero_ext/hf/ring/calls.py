@@ -26,6 +26,7 @@ from zero_ext.pipe.runtime.failure import Failure
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 from zero_ext.pipe.runtime.wave import Serve, Wave
 from zero_ext.pipe.runtime.wire import StageIO
+from zero_ext.wording import named_ranks
 
 _CALL = "the model, its backward pass and engine.step under the ring"
 _ADVICE = "As under ZeRO-3, all ranks must make the same calls of the model, and the same backward passes."
@@ -76,7 +77,7 @@ class Ring:
         self.core.clock.begin(Activity.WAIT, self.core.clock.stage, None)
         comm.roll_call(_CALL, _ADVICE)
         if len(places := self.world.distinct(f"{place} of {self.name}".encode())) > 1:
-            found = "; ".join(f"{comm.named_ranks(ranks)} in {text.decode()}" for text, ranks in places.items())
+            found = "; ".join(f"{named_ranks(ranks)} in {text.decode()}" for text, ranks in places.items())
             raise ZeroExtError(f"The ranks are in different places: {found}. {_ADVICE}")
 
     def begin_wave(self, layers: range, serve: Serve, kind: Activity) -> Wave:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.memory.records import FORMAT, VERSION
+from zero_ext.wording import listed
 
 FIGURES = {
     "device_live_bytes": "Live on the device",
@@ -98,8 +99,7 @@ def _read_file(path: Path, runs: dict[str, Run]) -> bool:
             else:
                 damaged.setdefault(run.name, []).append(number)
     for name, numbers in damaged.items():
-        more = f" and {len(numbers) - 1} more" if len(numbers) > 1 else ""
-        runs[name].notes.append(f"{path.name}: skipped line {numbers[0]}{more}, cut short or damaged.")
+        runs[name].notes.append(f"{path.name}: skipped line {listed(map(str, numbers), 1)}, cut short or damaged.")
     if run is not None and early:
         run.notes.append(f"{path.name}: skipped {early} line{'s' * (early > 1)} before the first start record.")
     return run is not None

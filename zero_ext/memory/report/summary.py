@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from zero_ext import wording
 from zero_ext.config import format_bytes
 from zero_ext.memory.report.reader import FIGURES, Event, Rank, Run
 
@@ -57,11 +58,7 @@ def table(run: Run) -> list[list[str]]:
 
 def render_summary(run: Run) -> str:
     rows = [[printable(cell) for cell in row] for row in table(run)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [headline(run), *run.notes, ""]
-    for label, *cells in rows:
-        lines.append("  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
-    lines += ["", clears_line(run), ""]
+    lines = [headline(run), *run.notes, "", *wording.table(rows).split("\n"), "", clears_line(run), ""]
     for event in events_of(run):
         first, *rest = event.message.split("\n")
         lines += [f"Step {event.step:,}: {first}", *(f"  {line}" for line in rest)]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.checkpoint.failures import ranks
+from zero_ext.checkpoint.save import ranks
 from zero_ext.checkpoint.saved.names import EXPERT
 from zero_ext.checkpoint.view import names_by_tensor
 from zero_ext.errors import CheckpointError

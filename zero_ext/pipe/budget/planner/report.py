@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from zero_ext.pipe.budget.planner.search import USABLE, Budgets, Job, Plan
+from zero_ext.wording import table
 
 
 def _unit_of(size: float) -> tuple[int, str]:
@@ -34,8 +35,7 @@ def plan_table(plan: Plan, job: Job, partition: Sequence[int]) -> str:
         offloaded = " + ".join("yes" if choice.is_offloaded else "no" for choice in own.choices)
         sizes = map(size_text, (own.resident, own.peak, job.budgets[rank]))
         rows.append((str(rank), layers, recomputed, tiled, offloaded, *sizes))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.rjust, row, widths)) for row in rows)
+    return table(rows, text_columns=0)
 
 
 def _span(start: int, stop: int) -> str:
