@@ -3,7 +3,6 @@
 The safetensors library writes a file's tensors all at once. Here each tensor goes to disk as it arrives.
 """
 
-import ctypes
 import itertools
 import json
 import os
@@ -18,6 +17,7 @@ import torch
 from zero_ext.config.sizes import size_argument
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.staging import Staging
+from zero_ext.tensors import host_memory
 
 DEFAULT_SHARD_SIZE = "5GB"
 ADAPTER = "adapter_model"
@@ -168,7 +168,7 @@ class _Shard:
         self._header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": offsets}
         for piece in tensor.contiguous().view(-1).split(_HOST_COPY_BYTES // tensor.itemsize) if tensor.nbytes else ():
             piece = piece.cpu()
-            self._file.write(_bytes_of(piece))
+            self._file.write(host_memory(piece))
 
     def finish(self) -> None:
         for name, tensor in sorted(self._unaligned, key=lambda item: -item[1].itemsize):
@@ -190,11 +190,6 @@ class _Shard:
 
     def abandon(self) -> None:
         self._file.raw.close()  # without a flush, which would fail again on a full disk
-
-
-def _bytes_of(piece: torch.Tensor) -> Any:
-    """Not through ``numpy()``, after which a storage can no longer be resized, as DeepSpeed does to free one."""
-    return (ctypes.c_char * piece.nbytes).from_address(piece.data_ptr())
 
 
 def _write_header(file: BinaryIO, header: bytes, length: int) -> None:

@@ -1,6 +1,5 @@
 """Notices writes by checksum. Version counters miss the usual kind, which goes through ``.data``."""
 
-import ctypes
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from deepspeed.accelerator import get_accelerator
 from zero_ext.gather import buckets, rounding
 from zero_ext.gather.gathered_params import GatheredParam
 from zero_ext.gather.rounding import Change
+from zero_ext.tensors import host_memory
 
 _DEVICE_LANES = 31  # a prime, so that rows which change places land in other lanes
 _HOST_LANES = 16 * _DEVICE_LANES  # whole vectors
@@ -24,17 +24,12 @@ def checksum(flat: torch.Tensor) -> int:
     """Depends on a contiguous tensor's bits and on their order."""
     if not flat.is_cpu:
         return checksum(torch.cat(_folded(flat)).cpu())
-    raw = _bytes_of(flat)
+    raw = np.frombuffer(host_memory(flat), np.uint8)
     if len(raw) < _FOLD_FROM_BYTES:
         return zlib.crc32(raw.data)
     split = len(raw) - len(raw) % (_HOST_LANES * _WORD)
     sums = np.add.reduce(raw[:split].view(np.uint64).reshape(-1, _HOST_LANES))
     return zlib.crc32(raw[split:].data, zlib.crc32(sums.data))
-
-
-def _bytes_of(flat: torch.Tensor) -> np.ndarray:
-    """Valid while ``flat`` lives. Unlike ``Tensor.numpy``, it takes any dtype and leaves the storage resizable."""
-    return np.frombuffer(memoryview((ctypes.c_char * flat.nbytes).from_address(flat.data_ptr())), np.uint8)
 
 
 def _folded(flat: torch.Tensor) -> list[torch.Tensor]:
@@ -68,7 +63,7 @@ def _digest(members: tuple[GatheredParam, ...], earlier: _Digest | None = None) 
         return _Digest(torch.cat(_folded(flat)), sample.view(torch.uint8), flat.dtype)
     if earlier is not None and checksum(flat) == earlier.checksum:
         return earlier
-    values = _bytes_of(flat).view(f"u{flat.itemsize}" if flat.itemsize <= _WORD else "c16")
+    values = np.frombuffer(host_memory(flat), f"u{flat.itemsize}" if flat.itemsize <= _WORD else "c16")
     return _Digest(checksum(flat), values[::stride].tobytes(), flat.dtype)
 
 

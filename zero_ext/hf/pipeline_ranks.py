@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from zero_ext import comm
 from zero_ext.gather import buckets
+from zero_ext.tensors import tensors_in
 
 
 class _Form(NamedTuple):
@@ -36,8 +37,7 @@ class PipelineRanks:
                     pickle.loads(message),
                     is_leaf=_is_form,
                 )
-            tensors = [leaf for leaf in tree_leaves(entries) if isinstance(leaf, torch.Tensor) and leaf.numel()]
-            flats = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+            flats = [tensor.view(-1).view(torch.uint8) for tensor in tensors_in(entries) if tensor.numel()]
             buckets.broadcast(flats, dist.get_group_rank(self._group, rank), self._group, limit=0)
             everyone.update(entries)
         return everyone

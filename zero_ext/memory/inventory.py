@@ -11,6 +11,7 @@ from deepspeed.runtime import utils
 from zero_ext import quantized
 from zero_ext.engine_view import Engine
 from zero_ext.memory.lifetime import offload_of
+from zero_ext.tensors import StorageKey, bytes_by_storage
 
 _STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
 
@@ -31,22 +32,20 @@ def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
         "gradients": [[tensor.grad for tensor in _tensors([parameters, masters]) if tensor.is_leaf], buffers],
         "optimizer_state": [getattr(basic, "state", {}), list(attributes.values())],
     }
-    counted: set[tuple[torch.device, int]] = set()
+    counted: set[StorageKey] = set()
     held = {kind: Counter[str]() for kind in kinds}
     for kind, values in kinds.items():
         for tensor in _tensors(values):
-            storage = (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
-            if storage.nbytes() and (tensor.device, storage.data_ptr()) not in counted:
-                counted.add((tensor.device, storage.data_ptr()))
-                held[kind][tensor.device.type] += storage.nbytes()
+            new = {key: size for key, size in bytes_by_storage(tensor).items() if key not in counted}
+            counted.update(new)
+            held[kind] += Counter({tensor.device.type: sum(new.values())})
     return held
 
 
 def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
-            if not value.is_meta:
-                yield value
+            yield value
         elif depth and isinstance(value, dict | list | tuple):
             yield from _tensors(value.values() if isinstance(value, dict) else value, depth - 1)
         elif depth and type(value).__name__.startswith("IPGBucket"):

@@ -24,7 +24,7 @@ from zero_ext.patching import Patches
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
 from zero_ext.pipe.budget.batches import size_of_inputs
-from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage
+from zero_ext.pipe.budget.meter import ByteMeter
 from zero_ext.pipe.budget.planner import report
 from zero_ext.pipe.budget.planner.search import USABLE
 from zero_ext.pipe.budget.planner.sizes import Size
@@ -33,6 +33,7 @@ from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.recompute import Segment, recompute
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
+from zero_ext.tensors import bytes_by_storage
 
 if TYPE_CHECKING:
     from zero_ext.hf.ring.calls import Ring

@@ -25,6 +25,7 @@ from zero_ext.pipe import stock
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.plan.ring import owners_of
 from zero_ext.pipe.plan.schedules import RING, Placement
+from zero_ext.tensors import broadcast_from
 
 # These update each element by itself, so a slice of a weight gets the update that it would get within the whole.
 _ELEMENTWISE = ("adam", "sgd", "lion", "rmsprop", "adagrad", "adadelta")
@@ -58,7 +59,7 @@ def ring_arguments(
         names = {tensor: name for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())}
         mine = {tensor for tensor, name in names.items() if name not in private or owners[private[name]] == rank}
         if not split:
-            _copy_from_first_rank(names, mine, device)
+            _copy_from_first_rank(names, device)
         shards.gather(mine, device, to_device.home_of(parsed, device))
     absent.give_up_others(model, names, mine, dtype)
     outer = {name: weight for name, weight in model.named_parameters() if name not in private}
@@ -120,15 +121,12 @@ def _chunks(settings: PipelineSettings, layers: int) -> tuple[int, ...]:
     return chunks
 
 
-def _copy_from_first_rank(names: Mapping[Any, str], mine: set[Any], device: torch.device) -> None:
+def _copy_from_first_rank(names: Mapping[Any, str], device: torch.device) -> None:
     """As DeepSpeed does, for ranks that were seeded differently. A weight still in its file is the same on all."""
     is_loaded = [type(t) in (nn.Parameter, torch.Tensor) and not (t.is_meta or isinstance(t, Deferred)) for t in names]
     unloaded = comm.world("splitting the model").max(*(not loaded for loaded in is_loaded))
     for tensor in (tensor for tensor, skipped in zip(names, unloaded, strict=True) if not skipped and tensor.numel()):
-        value = tensor.detach().to(device).contiguous()
-        dist.broadcast(value.view(-1).view(torch.uint8), 0)
-        if tensor in mine and value.data_ptr() != tensor.data_ptr():
-            tensor.data.copy_(value)
+        broadcast_from(0, tensor, device)
 
 
 def _may_cut(optimizer: Any, configured: str | None) -> bool:

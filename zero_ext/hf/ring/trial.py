@@ -15,12 +15,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import messages, remembered
 from zero_ext.hf.ring.stacks import Stack, refuse_hooks_with_batch_data, stacks_of
-from zero_ext.hf.split.absent import METADATA, name_of
+from zero_ext.hf.split.absent import METADATA
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.scratch import scratch_copy, text_batch
 from zero_ext.hf.split.values import Arguments
 from zero_ext.patching import Patches
 from zero_ext.pipe.runtime.randomness import seeded
+from zero_ext.tensors import function_name
 
 _OUTER = -1  # in place of a layer's number
 
@@ -137,7 +138,7 @@ class _Trial(TorchFunctionMode):
         self._left[number] = left
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if name_of(function) in METADATA:
+        if function_name(function) in METADATA:
             return function(*args, **(kwargs or {}))
         tensors = Arguments(args, kwargs).tensors
         for tensor in tensors:

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 from zero_ext import quantized
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.swapping import become
+from zero_ext.tensors import function_name
 
 # What may be asked of a tensor without reading it.
 _ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta"}
@@ -27,12 +28,6 @@ SAVE_INSTEAD = (
     "adapters. zero_ext.hf.iter_weights(engine) yields the tensors."
 )
 _running_on: ContextVar[torch.device | None] = ContextVar("running_on", default=None)
-
-
-def name_of(function: Any) -> str:
-    """The name of a function that reaches ``__torch_function__``, or of the property that it reads."""
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
 
 
 @contextmanager
@@ -71,7 +66,7 @@ class _Absent:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, device = name_of(function), _running_on.get()
+        name, device = function_name(function), _running_on.get()
         if device is not None and name in _ABOUT_DEVICE:
             return function(torch.empty(0, device=device))
         with torch._C.DisableTorchFunctionSubclass():

@@ -13,12 +13,13 @@ import torch
 from torch import overrides
 from transformers.utils import output_capturing
 
-from zero_ext.hf.split.absent import METADATA, name_of, running_on
+from zero_ext.hf.split.absent import METADATA, running_on
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.leftovers import BlockStates, Leftovers
 from zero_ext.hf.split.tape import Slot, Tape
 from zero_ext.hf.split.values import Arguments
 from zero_ext.patching import overridden
+from zero_ext.tensors import function_name
 
 Batch = dict[str, Any]
 ModelCall = Callable[[Any, Batch], Any]
@@ -140,7 +141,7 @@ class ForwardPass(overrides.TorchFunctionMode):
         call = functools.partial(function, *args, **(kwargs or {}))
         if self.block is not None or not (self._records or self.tape.replaying):
             return call()
-        if (name := name_of(function)) in METADATA:
+        if (name := function_name(function)) in METADATA:
             return call()
         arguments = Arguments(args, kwargs)
         if not (any(map(self.tape.depends_on_weights, arguments.tensors)) or _is_random(name)):

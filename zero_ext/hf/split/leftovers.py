@@ -18,6 +18,7 @@ from zero_ext.hf.split.anatomy import Anatomy, SplitError
 from zero_ext.hf.split.showing import shown
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.snapshot import MISSING, Path, Place, Snapshot, name_of, read
+from zero_ext.tensors import is_dense
 
 _LARGEST_SENT = 2**20  # elements
 _REMEMBERED = 256  # places for each block, since a log may use a new key every time
@@ -134,8 +135,7 @@ class Leftovers(ExitStack):
         if not isinstance(value, torch.Tensor) or isinstance(value, torch.nn.Parameter):
             return MISSING
         code = [list(value.shape), wire.name_of(value.dtype), value.is_cpu]
-        is_plain = type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and value.layout is torch.strided
-        if value.requires_grad or not is_plain or value.is_meta or value.numel() > _LARGEST_SENT:
+        if value.requires_grad or not is_dense(value) or value.numel() > _LARGEST_SENT:
             return [*code, None]
         copy = torch.empty(value.numel(), dtype=value.dtype, device=self._device).copy_(value.reshape(-1))
         self._data.append(copy.view(torch.uint8))

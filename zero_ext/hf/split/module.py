@@ -6,7 +6,6 @@ from typing import Any
 
 import deepspeed.comm
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from zero_ext import quantized
@@ -23,6 +22,7 @@ from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.module import PipelineModule
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.tensors import broadcast_from
 
 
 class SplitModel(PipelineModule):
@@ -128,7 +128,8 @@ class SplitModel(PipelineModule):
                 tie = {"ranks": ranks, "group": groups[stages], "module": holder, "weight_attr": ["weight"]}
                 ties[self._ownership.names[tensor]] = tie
             else:
-                _broadcast(self.model.get_buffer(self._ownership.names[tensor]), ranks[0], groups[stages])
+                buffer = self.model.get_buffer(self._ownership.names[tensor])
+                broadcast_from(ranks[0], buffer, buffer.device, groups[stages])
         return ties
 
     def _shared_tensors(self) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
@@ -144,13 +145,6 @@ class SplitModel(PipelineModule):
         # Through DeepSpeed, so that a later pipeline takes the groups over.
         groups = [deepspeed.comm.new_group([ranks[stage] for stage in stages]) for ranks in pipelines]
         return groups[self._grid.data_parallel_id]
-
-
-def _broadcast(buffer: torch.Tensor, source: int, group: Any) -> None:
-    with torch.no_grad():
-        value = buffer.contiguous()
-        dist.broadcast(value.view(-1).view(torch.uint8), source, group)
-        buffer.copy_(value)
 
 
 def _is_for_engine(tensor: torch.Tensor | None) -> bool:

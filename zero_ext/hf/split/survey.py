@@ -10,7 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from zero_ext.hf.split.absent import METADATA, name_of
+from zero_ext.hf.split.absent import METADATA
 from zero_ext.hf.split.anatomy import Anatomy, SplitError, positions_of
 from zero_ext.hf.split.forward import Batch, Dataflow, ForwardPass
 from zero_ext.hf.split.glue import PrivateGlue
@@ -19,8 +19,10 @@ from zero_ext.hf.split.scratch import scratch_copy, text_batch
 from zero_ext.hf.split.values import Arguments
 from zero_ext.pipe.runtime.randomness import RandomState, seeded
 from zero_ext.pipe.runtime.snapshot import leaving_no_trace
+from zero_ext.tensors import function_name
 
 _LENGTHS = (12, 10)
+_BOOKKEEPING = ("_version", "_base", "is_inference", "untyped_storage")  # what our own code asks of a tensor
 _TOLERANCE = 16  # units in the last place, for kernels that add in no fixed order
 
 
@@ -162,7 +164,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (name := name_of(function)) in METADATA or name in ("_version", "_base", "is_inference", "untyped_storage"):
+        if (name := function_name(function)) in METADATA or name in _BOOKKEEPING:
             return function(*args, **kwargs)
         here, tensors = (self._pass.position, self._pass.block), Arguments(args, kwargs).tensors
         self._pass.note_read(tensors)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from zero_ext import comm
-from zero_ext.pipe.budget.meter import size_of, tensors_in
 from zero_ext.pipe.budget.planner.sizes import Size
 from zero_ext.pipe.data import Feed
+from zero_ext.tensors import size_of, tensors_in
 
 # Of one micro-batch: for each kind that a replica has, the largest figures. Empty if it was not fetched ahead.
 Sizes = tuple[Size, ...]

@@ -15,7 +15,7 @@ from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
 from zero_ext.pipe.budget.batches import Lookahead, Sizes, size_of_inputs
-from zero_ext.pipe.budget.meter import ByteMeter, size_of
+from zero_ext.pipe.budget.meter import ByteMeter
 from zero_ext.pipe.budget.planner import report, search
 from zero_ext.pipe.budget.planner.costs import Choice, StageCost, choices_of
 from zero_ext.pipe.budget.planner.layouts import Layout
@@ -28,6 +28,7 @@ from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.plan import schedules
 from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.tensors import size_of
 
 if TYPE_CHECKING:
     from zero_ext.pipe.engine import PipelineEngine

@@ -1,13 +1,10 @@
 """Counts the bytes of the tensors that are made while it is on."""
 
-import weakref
 from typing import Any
 
-import torch
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
-Key = weakref.ref[torch.UntypedStorage]  # tells storages apart, even one that takes the place of another
+from zero_ext.tensors import StorageKey, bytes_by_storage
 
 
 class ByteMeter(TorchDispatchMode):
@@ -15,7 +12,7 @@ class ByteMeter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._sizes: dict[Key, int] = {}
+        self._sizes: dict[StorageKey, int] = {}
         self.peak = self._at_most = 0
 
     def start(self) -> "ByteMeter":
@@ -30,7 +27,7 @@ class ByteMeter(TorchDispatchMode):
     def live(self) -> int:
         return sum(self.alive().values())
 
-    def alive(self) -> dict[Key, int]:
+    def alive(self) -> dict[StorageKey, int]:
         self._sizes = {key: storage.nbytes() for key in self._sizes if (storage := key()) is not None}
         self._at_most = sum(self._sizes.values())
         return dict(self._sizes)
@@ -60,23 +57,3 @@ def _set_modes(modes: list[TorchDispatchMode]) -> None:
         _pop_mode()
     for mode in modes:
         _push_mode(mode)
-
-
-def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def size_of(value: Any) -> int:
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(value))
-
-
-def bytes_by_storage(value: Any) -> dict[Key, int]:
-    """Of the tensors that have data of their own. Lazy logits stay lazy."""
-    found = {}
-    with torch._C.DisableTorchFunction():
-        for tensor in tensors_in(value):
-            for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
-                is_wrapper = type(part).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-                if part.layout is torch.strided and not part.is_meta and not is_wrapper:
-                    found[weakref.ref(part.untyped_storage())] = part.untyped_storage().nbytes()
-    return found

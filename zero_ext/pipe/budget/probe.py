@@ -18,7 +18,6 @@ from deepspeed.accelerator import get_accelerator
 from torch.utils import _pytree as pytree
 
 from zero_ext.patching import overridden
-from zero_ext.pipe.budget.meter import Key, bytes_by_storage, size_of, tensors_in
 from zero_ext.pipe.budget.planner.costs import Block, StageCost
 from zero_ext.pipe.budget.recorder import Recorder
 from zero_ext.pipe.loss import LossSum
@@ -26,6 +25,7 @@ from zero_ext.pipe.protocol import Pipelined
 from zero_ext.pipe.runtime.offload import is_movable
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
+from zero_ext.tensors import StorageKey, bytes_by_storage, size_of, tensors_in
 
 
 class _Bridge(torch.autograd.Function):
@@ -113,10 +113,10 @@ class StageProbe:
         self._is_last = stage.index == model.placement.stages - 1
         self._outside, self._anchor = Recorder(), _anchor()
         self._layers: dict[int, Block] = {}
-        self._inputs: dict[int, tuple[dict[Key, int], set[Key]]] = {}  # each layer's, and which it saved
+        self._inputs: dict[int, tuple[dict[StorageKey, int], set[StorageKey]]] = {}  # each layer's, and which it saved
         self._spared: dict[int, float] = {}  # by tiles, in each layer
         self._counted: set[torch.Tensor] = set()
-        self._front: dict[Key, int] = {}  # what was alive when the first layer started
+        self._front: dict[StorageKey, int] = {}  # what was alive when the first layer started
         self._front_block: Block | None = None
         self._back_peak: int | None = None
         self.cost: StageCost | None = None

@@ -9,7 +9,8 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch.autograd.graph import saved_tensors_hooks
 
-from zero_ext.pipe.budget.meter import ByteMeter, Key, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.meter import ByteMeter
+from zero_ext.tensors import StorageKey, bytes_by_storage, tensors_in
 
 _CALL_OVERHEAD = 5e-6  # seconds around each operation, in Python and autograd
 
@@ -19,11 +20,11 @@ class Recorder(ByteMeter):
         super().__init__()
         self.seconds = 0.0
         self.parameters: dict[torch.Tensor, None] = {}  # the trainable ones that were used
-        self.saved: set[Key] = set()  # the storages that autograd was given to keep
+        self.saved: set[StorageKey] = set()  # the storages that autograd was given to keep
         # The products with a trainable matrix, whose weight gradients a split backward pass puts off.
         self.deferred_seconds, self._deferred_gradients = 0.0, 0
-        self._deferred_inputs: dict[Key, int] = {}
-        self._from_weights: set[Key] = set()
+        self._deferred_inputs: dict[StorageKey, int] = {}
+        self._from_weights: set[StorageKey] = set()
         self._is_paused = False
 
     @contextmanager

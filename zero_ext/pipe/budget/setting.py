@@ -14,10 +14,11 @@ from zero_ext import quantized
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
-from zero_ext.pipe.budget.meter import ByteMeter, bytes_by_storage, tensors_in
+from zero_ext.pipe.budget.meter import ByteMeter
 from zero_ext.pipe.budget.planner.costs import Link
 from zero_ext.pipe.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.pipe.optim.gradients import tied_across_ranks
+from zero_ext.tensors import bytes_by_storage, tensors_in
 
 if TYPE_CHECKING:
     from zero_ext.pipe.engine import PipelineEngine

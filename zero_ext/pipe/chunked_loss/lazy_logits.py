@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.chunked_loss.kernel import Gradients, Operands, Step, TiledCrossEntropy
+from zero_ext.tensors import function_name, tensors_in
 
 _METADATA = {"shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_cuda", "is_meta", "is_sparse"}
 _METADATA |= {"size", "dim", "numel", "is_floating_point", "__len__", "__hash__"}
@@ -168,9 +169,7 @@ class LazyLogits(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", "") if name == "__get__" else name
+        kwargs, name = kwargs or {}, function_name(func)
         with torch._C.DisableTorchFunctionSubclass():
             if args and isinstance(lazy := args[0], cls) and lazy._whole is None:
                 result = func(*args, **kwargs) if name in _METADATA else lazy._recorded(name, func, args[1:], kwargs)
@@ -204,7 +203,7 @@ class LazyLogits(torch.Tensor):
             return None
         if func is F.cross_entropy:
             return self._cross_entropy(*args, **kwargs)
-        tensors = [item for item in pytree.tree_leaves((args, kwargs)) if isinstance(item, torch.Tensor)]
+        tensors = tensors_in((args, kwargs))
         if name == "add" and len(args) == len(tensors) == 1 and not kwargs and self._takes_as_bias(args[0]):
             return self.of(
                 self._head.given._replace(bias=args[0].reshape(-1)), self._head.on_whole, self._head.products

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.tensors import is_dense
 
 MAX_DEPTH = 32
 MAX_LEAVES = 1024
@@ -101,8 +102,7 @@ class _Walk:
             return ["complex", value.real, value.imag]
         if not isinstance(value, torch.Tensor):
             raise self._refusal(path, f"is a {type(value).__module__}.{type(value).__qualname__}")
-        is_wrapper = type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        if value.layout is not torch.strided or value.is_quantized or value.is_nested or value.is_meta or is_wrapper:
+        if not is_dense(value) or value.is_quantized or value.is_nested:
             raise self._refusal(path, "is not a plain dense tensor")
         if self._indices.setdefault(id(value), len(self.tensors)) == len(self.tensors):
             self.tensors.append(value)

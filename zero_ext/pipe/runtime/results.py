@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.runtime import boundary, wire
+from zero_ext.tensors import tensors_in
 
 _OWNER = "The loss stage"
 UNLIKE_LOSSES = (
@@ -151,7 +152,7 @@ def _concatenated(outputs: list[Any]) -> Any:
 
 def mean_over(group: Any, value: Any, device: torch.device) -> Any:
     """The mean of ``value`` over data-parallel replicas."""
-    if not (tensors := [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]):
+    if not (tensors := tensors_in(value)):
         return value
     flat = torch.cat([tensor.flatten().to(device) for tensor in tensors])
     dist.all_reduce(flat, group=group)

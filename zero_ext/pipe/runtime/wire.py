@@ -1,6 +1,5 @@
 """Turns what one stage hands to another into a header and flat bytes, and back."""
 
-import ctypes
 import io
 import json
 import struct
@@ -10,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext.pipe.runtime.boundary import BoundaryError
+from zero_ext.tensors import host_memory
 
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
 INLINE_BYTES = 65_536
@@ -108,8 +108,8 @@ def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
 def _bytes_of(tensor: torch.Tensor) -> bytes:
     if tensor._is_zerotensor():  # autograd's all-zero tensors have no memory
         return bytes(tensor.nbytes)
-    flat = _flat(tensor)  # not through NumPy, after which torch would refuse to resize the caller's storage
-    return ctypes.string_at(flat.data_ptr(), flat.nbytes)
+    flat = _flat(tensor)
+    return host_memory(flat).raw
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:

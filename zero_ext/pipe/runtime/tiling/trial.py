@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from zero_ext.pipe.runtime.randomness import RandomState
 from zero_ext.pipe.runtime.snapshot import Snapshot, leaving_no_trace
 from zero_ext.pipe.runtime.tiling.tiles import in_tiles
+from zero_ext.tensors import StorageKey, bytes_by_storage
 
 _ROWS, _LENGTH, _TILE = 2, 23, 10  # a prime length, which no other dimension is likely to be a multiple of
 _TOLERANCE = 1e-4, 4  # the least relative error that counts, and the same in units of the last place
@@ -68,18 +69,15 @@ def _made_up(like: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
 
 def _run(call: Callable[..., Any], inputs: list[torch.Tensor]) -> tuple[torch.Tensor, int]:
     """The output, and the bytes that are saved for the backward pass."""
-    storages = []
+    saved: dict[StorageKey, int] = {}
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
-        storages.append(tensor.untyped_storage())
+        saved.update(bytes_by_storage(tensor))
         return tensor.detach()
 
     with saved_tensors_hooks(note, torch.Tensor.detach):
         output = call(*inputs)
-    sizes = {storage.data_ptr(): storage.nbytes() for storage in storages}
-    storages.clear()
-    given = {tensor.data_ptr() for tensor in inputs}
-    return output, sum(size for address, size in sizes.items() if address not in given)
+    return output, sum(saved[key] for key in saved.keys() - bytes_by_storage(inputs).keys())
 
 
 def _results(output: torch.Tensor, seed: torch.Tensor, inputs: list[Any], weights: list[Any]) -> list[torch.Tensor]:
