@@ -41,24 +41,24 @@ def running_on(device: torch.device) -> Iterator[None]:
 
 
 class StandIn(torch.Tensor):
-    """An activation that an earlier stage computed."""
+    """A tensor that an earlier stage computed and has not sent. ``refusal`` says which, and what to do about it."""
 
-    origin: str
+    refusal: str
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(shape: list[int], dtype: torch.dtype, device: torch.device, origin: str) -> "StandIn":
-        stand_in: Any = torch.Tensor._make_wrapper_subclass(StandIn, shape, dtype=dtype, device=device)
-        stand_in.origin = origin
+    def of(shape: list[int], refusal: str, **options: Any) -> "StandIn":
+        stand_in: Any = torch.Tensor._make_wrapper_subclass(StandIn, shape, **options)
+        stand_in.refusal = refusal
         return stand_in
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        origin = next(leaf.origin for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
-        raise SplitError(f"{function} reads a result of {origin}, which an earlier stage did not send. {UNFORESEEN}")
+        refusal = next(leaf.refusal for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
+        raise SplitError(f"{function} reads {refusal}")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"StandIn({self.origin}, size={tuple(self.shape)})"
+        return f"StandIn(size={tuple(self.shape)})"
 
 
 class _Absent:

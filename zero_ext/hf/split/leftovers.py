@@ -12,9 +12,9 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from zero_ext.hf.split.anatomy import Anatomy, SplitError
+from zero_ext.hf.split.absent import StandIn
+from zero_ext.hf.split.anatomy import Anatomy
 from zero_ext.hf.split.showing import shown
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.snapshot import MISSING, Path, Place, Snapshot, name_of, read
@@ -22,24 +22,12 @@ from zero_ext.tensors import is_dense
 
 _LARGEST_SENT = 2**20  # elements
 _REMEMBERED = 256  # places for each block, since a log may use a new key every time
+_NOT_SENT = (
+    "on an earlier stage. Such a tensor reaches a later stage only if it is detached and small. Pass it through the "
+    "layers' arguments and results, take it from the model's outputs, or choose a zero_ext.pipeline.partition that "
+    "keeps the writer and the reader on one stage."
+)
 _KINDS: dict[type, str] = {list: "list", tuple: "list", deque: "list", dict: "dict", OrderedDict: "dict"}
-
-
-class _Unsent(torch.Tensor):
-    place: str
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        place = next(leaf.place for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, cls))
-        raise SplitError(
-            f"{function} reads a tensor that {place}, on an earlier stage. Such a tensor reaches a later stage only "
-            "if it is detached and small. Pass it through the layers' arguments and results, take it from the model's "
-            "outputs, or choose a zero_ext.pipeline.partition that keeps the writer and the reader on one stage."
-        )
-
-    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
-        return f"Unsent(size={tuple(self.shape)})"
 
 
 class BlockStates:
@@ -120,7 +108,7 @@ class Leftovers(ExitStack):
             if not (isinstance(holder, Mapping) or type(key) is int):
                 return
             if kind == "other":
-                if isinstance(value, _Unsent):
+                if isinstance(value, StandIn):
                     self.enter_context(shown(holder, key, value))
                 return
             if not isinstance(inner := read(holder, key), dict if kind == "dict" else list | deque):
@@ -152,11 +140,8 @@ class Leftovers(ExitStack):
             value.view(-1).view(torch.uint8).copy_(self._data[0][slice(*span)])
             return value
         needs_gradient = dtype.is_floating_point and torch.is_grad_enabled()
-        unsent: Any = torch.Tensor._make_wrapper_subclass(
-            _Unsent, shape, dtype=dtype, device=device, requires_grad=needs_gradient
-        )
-        unsent.place = place
-        return unsent
+        refusal = f"a tensor that {place}, {_NOT_SENT}"
+        return StandIn.of(shape, refusal, dtype=dtype, device=device, requires_grad=needs_gradient)
 
     def _encode_key(self, key: Any) -> Any:
         if isinstance(key, torch.nn.Module):

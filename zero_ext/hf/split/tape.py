@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from zero_ext.hf.split import values
-from zero_ext.hf.split.absent import StandIn
+from zero_ext.hf.split.absent import UNFORESEEN, StandIn
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.values import Arguments
 from zero_ext.hf.swapping import become
@@ -104,7 +104,9 @@ class Tape:
         def decode_tensor(number: int, shape: list[int], dtype: str, on_host: bool) -> torch.Tensor:
             is_new = number == len(self.slots)
             if is_new or list(self._stand_ins[number].shape) != shape:
-                fresh = StandIn.of(shape, getattr(torch, dtype), torch.device("cpu") if on_host else self._device, name)
+                device = "cpu" if on_host else self._device
+                refusal = f"a result of {name}, which an earlier stage did not send. {UNFORESEEN}"
+                fresh = StandIn.of(shape, refusal, dtype=getattr(torch, dtype), device=device)
                 if is_new:
                     self._stand_ins.append(fresh)
                     self._new_slot(fresh)
