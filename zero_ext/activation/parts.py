@@ -11,7 +11,7 @@ import torch.distributed as dist
 from deepspeed.utils import groups
 
 import zero_ext
-from zero_ext import comm, compat, gather, memory
+from zero_ext import comm, compat, gather
 from zero_ext.activation import grids, splitting
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.checkpoint import methods as checkpoint_methods
@@ -20,6 +20,7 @@ from zero_ext.config import Settings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.frozen import refuse_unfreezing
 from zero_ext.hf import entry as hf_entry
+from zero_ext.memory import hook as step_hook
 from zero_ext.patching import Patches, names_for
 from zero_ext.pipe import builder
 from zero_ext.pipe.engine import PipelineEngine
@@ -119,7 +120,7 @@ def build_engine(
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     if not isinstance(engine, PipelineEngine):
         refuse_unfreezing(engine)
-    active += memory.attach(engine, settings)
+    active += step_hook.attach(engine, settings)
     if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
         compat.require("checkpointing", '"checkpoint": false')
         checkpoint_methods.attach(engine)  # last, since the step hook's destroy undoes the patches inside it

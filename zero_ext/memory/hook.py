@@ -15,7 +15,7 @@ from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, inventory, lifetime, oom, steps
 from zero_ext.memory.host import resident_bytes
 from zero_ext.memory.monitor import MonitorFeed
-from zero_ext.memory.watch import watch_for
+from zero_ext.memory.watch.watch import watch_for
 
 _logger = logging.getLogger("zero_ext")
 _engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()

@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from deepspeed.runtime.pipe.module import PipelineModule
+import deepspeed
 
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.patching import overridden
 from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import LayersView
-from zero_ext.pipe.interleaving import InterleavedModule, is_v_shaped, stages_per_rank
 from zero_ext.pipe.loss import Objective
+from zero_ext.pipe.module import PipelineModule, is_v_shaped, stages_per_rank
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.protocol import Pipelined
 from zero_ext.pipe.runtime.stage import CustomForwardStage, LayerStage, Stage
@@ -34,7 +34,7 @@ class LayerList:
     def build_stages(self) -> list[Stage]:
         module = self._module
         module.is_driven = True
-        is_plain = type(module).forward in (PipelineModule.forward, InterleavedModule.forward)
+        is_plain = type(module).forward in (deepspeed.PipelineModule.forward, PipelineModule.forward)
         kind = LayerStage if is_plain and "forward" not in vars(module) else CustomForwardStage
         return [kind(module, *place) for place in enumerate(self.placement.stages_of(module.stage_id))]
 

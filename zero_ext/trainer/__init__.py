@@ -11,8 +11,9 @@ import torch
 import transformers
 from torch.utils._pytree import tree_map
 
-from zero_ext import memory, patching
+from zero_ext import patching
 from zero_ext.hf import loading
+from zero_ext.memory.hook import release_memory
 from zero_ext.trainer import refusals, resume, saving
 from zero_ext.trainer.engines import Engines
 from zero_ext.trainer.objectives import TrainerObjective
@@ -83,7 +84,7 @@ class Trainer(transformers.Trainer):
             return torch.zeros((), device=self.args.device)
         every = self.args.torch_empty_cache_steps
         if every and self.state.global_step % every == 0:
-            memory.release_memory(model)
+            release_memory(model)
         pool, self._pool = self._pool, None
         return pool.train(self._objective(self).training).to(self.args.device)
 
@@ -111,7 +112,7 @@ class Trainer(transformers.Trainer):
             self._engines.ensure_for_evaluation()
         result = super().evaluation_loop(*args, **kwargs)
         if self.deepspeed is not None and self.deepspeed.zero_optimization_partition_weights():
-            memory.release_memory(self.deepspeed)
+            release_memory(self.deepspeed)
         return result
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

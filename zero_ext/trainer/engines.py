@@ -8,9 +8,10 @@ from typing import Any
 import deepspeed
 import torch
 
-from zero_ext import activation, memory, patching
+from zero_ext import activation, patching
 from zero_ext.config import SECTION, effective_settings
 from zero_ext.hf.budget import expect_batches_of
+from zero_ext.memory.hook import release_memory
 from zero_ext.pipe.plan.schedules import RING
 from zero_ext.trainer import refusals
 
@@ -60,7 +61,7 @@ class Engines:
         trainer = self._trainer
         if trainer.deepspeed is None:
             return
-        memory.release_memory(trainer.deepspeed)
+        release_memory(trainer.deepspeed)
         trainer.model_wrapped, trainer.deepspeed = trainer.model, None
         for holder in (trainer, trainer.callback_handler):
             holder.optimizer = holder.lr_scheduler = None

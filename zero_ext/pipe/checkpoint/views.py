@@ -26,7 +26,7 @@ from zero_ext.checkpoint.view import ModelView, overriding_method
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import random_state
-from zero_ext.pipe.interleaving import is_v_shaped, show_stage, stages_per_rank
+from zero_ext.pipe.module import is_v_shaped, show_stage, stages_per_rank
 from zero_ext.zero3.params import OwnShards, is_sharded
 
 _LOSS = "loss_fn"

@@ -11,8 +11,8 @@ from deepspeed.runtime import utils
 
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
-from zero_ext.pipe import interleaving
 from zero_ext.pipe.loss import Objective, Outcome
+from zero_ext.pipe.module import show_stage
 from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.recompute import checkpoint_function, recompute
 from zero_ext.pipe.runtime.tiling import Tiling
@@ -92,7 +92,7 @@ class LayerStage(Stage):
     """A run of a ``PipelineModule``'s layers. ``position`` counts this rank's stages."""
 
     def __init__(self, module: Any, position: int, index: int) -> None:
-        interleaving.show_stage(module, position)
+        show_stage(module, position)
         super().__init__(index, range(module._local_start, module._local_stop))
         self.model, self._module, self._position = module, module, position
         self._functions: list[Any] = module.forward_funcs  # the list itself, which compile() changes
@@ -193,12 +193,12 @@ class CustomForwardStage(LayerStage):
                 f"{type(module).__name__} overrides forward, so zero_ext cannot choose layers to recompute."
             )
         module._precompute_checkpointable_values()
-        interleaving.show_stage(module, self._position)
+        show_stage(module, self._position)
         checkpoint = checkpoint_function(module)
 
         def on_this_stage(layers: Callable[..., Any], *arguments: Any) -> Any:
             def shown(*values: Any) -> Any:
-                interleaving.show_stage(module, self._position)  # a recomputation reads the layers late
+                show_stage(module, self._position)  # a recomputation reads the layers late
                 return layers(*values)
 
             return checkpoint(shown, *arguments)
