@@ -4,7 +4,6 @@ One way, because closing a socket with unread data resets it, which could destro
 """
 
 import contextlib
-import select
 import socket
 import struct
 import threading
@@ -12,7 +11,7 @@ from collections import deque
 
 _LENGTH = struct.Struct("<Q")
 _USUAL_READ, _LARGEST_READ = 2**14, 2**22
-_LONGEST_POLL = 2**31 - 1  # in milliseconds, which is 24 days
+_LONGEST_WAIT = 24 * 86400  # seconds. A socket takes no longer a time-out.
 _AT_ONCE = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
 
@@ -64,37 +63,21 @@ class Receiver:
     """Reads in the calling thread, so a message costs no hop through another. A time-out loses no bytes."""
 
     def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        self.connection = connection
-        self._readable = select.poll()
-        self._readable.register(connection, select.POLLIN)
-        self._buffer = memoryview(bytearray(_USUAL_READ))
-        self._unread = bytearray()
+        self.connection, self._unread = connection, bytearray()
 
     def receive(self, timeout: float) -> bytes:
-        unread, buffer = self._unread, self._buffer
-        while True:
-            if len(unread) >= _LENGTH.size:
-                end = _LENGTH.size + _LENGTH.unpack_from(unread)[0]
-                if (missing := end - len(unread)) <= 0:
-                    with memoryview(unread) as view:
-                        message = bytes(view[_LENGTH.size : end])
-                    del unread[:end]
-                    return message
-                if len(buffer) < min(missing, _LARGEST_READ):
-                    buffer = memoryview(bytearray(min(missing, _LARGEST_READ)))
-            try:
-                count = self.connection.recv_into(buffer)
-            except BlockingIOError:
-                if not self._readable.poll(min(timeout * 1000, _LONGEST_POLL)):
-                    raise TimeoutError from None
-                continue
-            if not count:
+        self._read_up_to(_LENGTH.size, timeout)
+        self._read_up_to(end := _LENGTH.size + _LENGTH.unpack_from(self._unread)[0], timeout)
+        message = bytes(memoryview(self._unread)[_LENGTH.size : end])
+        del self._unread[:end]
+        return message
+
+    def _read_up_to(self, size: int, timeout: float) -> None:
+        while (missing := size - len(self._unread)) > 0:
+            self.connection.settimeout(min(timeout, _LONGEST_WAIT))
+            if not (part := self.connection.recv(min(max(missing, _USUAL_READ), _LARGEST_READ))):
                 raise ConnectionResetError("its connection is closed")
-            # Most reads bring exactly one message.
-            if not unread and count >= _LENGTH.size and _LENGTH.unpack_from(buffer)[0] == count - _LENGTH.size:
-                return bytes(buffer[_LENGTH.size : count])
-            unread += buffer[:count]
+            self._unread += part
 
 
 def shut(connection: socket.socket) -> None:

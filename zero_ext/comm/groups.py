@@ -46,8 +46,7 @@ class Group:
             for target, source in rounds.dissemination(self._position, len(self.ranks))
         ]
         self._name = f"{purpose}/{hash(self.ranks):x}"
-        self._vote_links: dict[int, Link] = {}
-        self._message_links: dict[int, Link] = {}
+        self._links: dict[tuple[str, int], Link] = {}
         self._count = 0
         self._pending: PendingMax | None = None
 
@@ -109,14 +108,14 @@ class Group:
     def send(self, message: bytes, peer: int) -> None:
         """Never waits for ``peer``, however long the message. Messages to one peer arrive in order."""
         try:
-            (self._message_links.get(peer) or self._message_link(peer)).send(message)
+            self._link("messages", peer).send(message)
         except OSError as error:
             raise self._lost(peer, error, 0) from None
 
     def recv(self, peer: int) -> bytes:
         """The next message that ``peer`` sent to this rank."""
         with Wait(self._waits, self.purpose, (peer,)):
-            return self._receive(self._message_links.get(peer) or self._message_link(peer), peer, None)
+            return self._receive(self._link("messages", peer), peer, None)
 
     def nodes(self) -> list[int]:
         """For each member, a number that it shares with the other members on its node. Collective."""
@@ -125,21 +124,11 @@ class Group:
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         return [numbers[name] for name in names]
 
-    def vote_link(self, peer: int) -> Link:
-        if peer not in self._vote_links:
-            self._vote_links[peer] = self._transport.link(f"{self._name}/votes", peer)
-        return self._vote_links[peer]
-
-    def settle(self) -> None:
-        """Wait for the end of a ``start_max``, whose messages come before any later one's."""
-        if self._pending is not None:
-            pending, self._pending = self._pending, None
-            pending.finish()
-
-    def _message_link(self, peer: int) -> Link:
-        self._position_of(peer)
-        self._message_links[peer] = self._transport.link(f"{self._name}/messages", peer)
-        return self._message_links[peer]
+    def _link(self, lane: str, peer: int) -> Link:
+        if (lane, peer) not in self._links:
+            self._position_of(peer)
+            self._links[lane, peer] = self._transport.link(f"{self._name}/{lane}", peer)
+        return self._links[lane, peer]
 
     def _position_of(self, rank: int) -> int:
         if rank not in self.ranks:
@@ -147,7 +136,9 @@ class Group:
         return self.ranks.index(rank)
 
     def _next(self) -> int:
-        self.settle()
+        if self._pending is not None:  # its messages come before any later collective's
+            pending, self._pending = self._pending, None
+            pending.finish()
         self._count += 1
         return self._count
 
@@ -212,7 +203,7 @@ class Group:
     def _post(self, target: int, frame: bytes) -> None:
         # A peer that is gone may have said why before it went. Whoever reads from it finds that out.
         with contextlib.suppress(ConnectionError):
-            self.vote_link(target).send(frame)
+            self._link("votes", target).send(frame)
 
     def _pass_on(self, error: BaseException, number: int, targets: list[int]) -> None:
         """Spare the members that wait for this one a wait for the time-out."""
@@ -223,7 +214,7 @@ class Group:
     def _hear(self, source: int, number: int, kind: Kind, timeout: float | None) -> bytes:
         their_number = 0
         while their_number < number:  # earlier ones belong to collectives that this rank did not wait for
-            frame = self._receive(self.vote_link(source), source, timeout)
+            frame = self._receive(self._link("votes", source), source, timeout)
             their_number, their_kind = _HEAD.unpack_from(frame)
         if their_number == number and their_kind == kind:
             return frame[_HEAD.size :]

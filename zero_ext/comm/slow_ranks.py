@@ -13,13 +13,14 @@ import sys
 import sysconfig
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from zero_ext.comm.backend import process_groups
 from zero_ext.comm.rounds import members_in
 from zero_ext.errors import ZeroExtWarning
 from zero_ext.wording import named_ranks
@@ -49,8 +50,6 @@ def set_slow_rank_warning(seconds: float | None) -> None:
 
 class Wait:
     """A ``with`` block in which this rank waits for ``ranks``, which may change as it goes."""
-
-    __slots__ = ("_waits", "blamed", "due", "ranks", "started", "thread", "what")
 
     def __init__(self, waits: list["Wait"], what: str, ranks: Sequence[int]) -> None:
         self._waits, self.what, self.ranks = waits, what, ranks
@@ -178,9 +177,9 @@ def _collectives_begun_by(thread: int) -> int | None:
     if frame is None or not frame.f_code.co_filename.startswith(_COLLECTIVES):
         return None
     total = 0
-    for group in list(dist.distributed_c10d._world.pg_map):
+    for group in process_groups():
         with contextlib.suppress(RuntimeError):  # not every backend counts
-            total += group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+            total += group._get_sequence_number_for_group()
     return total
 
 
@@ -189,10 +188,8 @@ def user_line(thread: int) -> tuple[str, int]:
     frames = sys._current_frames()
     outermost = ("<unknown>", 0)
     for frame in (frames.get(thread), frames.get(threading.main_thread().ident or 0)):
-        current: FrameType | None = frame
-        while current is not None:
-            outermost = current.f_code.co_filename, current.f_lineno
+        for current, line in traceback.walk_stack(frame) if frame else ():
+            outermost = current.f_code.co_filename, line
             if not outermost[0].startswith(_LIBRARIES):
                 return outermost
-            current = current.f_back
     return outermost
