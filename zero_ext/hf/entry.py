@@ -1,8 +1,8 @@
 """What ``initialize`` does for a Transformers model before the engine is built or the model is split."""
 
 import sys
+import traceback
 from collections.abc import Mapping
-from types import FrameType
 from typing import Any
 
 from zero_ext.config import PipelineSettings, Settings
@@ -34,9 +34,7 @@ def takes_ring(settings: PipelineSettings, config: Mapping[str, Any], ranks: int
 def _calling_stock_trainer() -> Any:
     """Its config may leave out a batch size. Only the stack then tells it from a loop that calls train_batch."""
     stock = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(sys._getframe()):
         if isinstance(caller := frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None, stock):
             return None if getattr(caller, "runs_pipelines", False) else caller
-        frame = frame.f_back
     return None

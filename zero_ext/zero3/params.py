@@ -2,8 +2,8 @@
 
 import inspect
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -143,13 +143,9 @@ def _running(module_ids: set[int]) -> set[int]:
     """Those of the modules whose forward or backward is under way."""
     if torch._C._current_graph_task_id() != -1:
         return module_ids
-    running = set()
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code is torch.nn.Module._call_impl.__code__:
-            running.add(vars(frame.f_locals["self"]).get("ds_id"))
-        frame = frame.f_back
-    return module_ids & running
+    call = torch.nn.Module._call_impl.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if frame.f_code is call)
+    return module_ids & {vars(frame.f_locals["self"]).get("ds_id") for frame in frames}
 
 
 def fetch_for_module(module: torch.nn.Module, params: Iterable[Sharded]) -> None:

@@ -4,6 +4,7 @@ import inspect
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType, ModuleType
@@ -20,12 +21,8 @@ class Root(NamedTuple):
 
 def running_frames() -> list[FrameType]:
     """Outermost first, so that a holder is named by the variable nearest to the user's script."""
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames[:0:-1]  # without the caller, whose variable would make a cycle with this list
+    # Without the caller, whose variable would make a cycle with this list.
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(2))][::-1]
 
 
 def of_frames(frames: list[FrameType]) -> Iterator[Root]:
