@@ -11,6 +11,7 @@ from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from zero_ext.config import PipelineSettings
 from zero_ext.hf.budget import architecture_of
+from zero_ext.hf.split.checks import parse
 from zero_ext.pipe.budget.estimate import CPU, Batch, Precision, estimate
 from zero_ext.pipe.budget.placing import choose_layout
 
@@ -38,7 +39,8 @@ def train(engine, length=192):
 @on_ranks(2)
 def test_stages_are_balanced_by_what_their_layers_cost():
     def partition(model, targets=1.0, **pipeline):
-        settings, config = PipelineSettings(stages=2, **pipeline), {"gradient_accumulation_steps": 8}
+        settings = PipelineSettings(stages=2, **pipeline)
+        config = parse({"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 8}, replicas=1)
         layout, _ = choose_layout(
             architecture_of(model, model.model.layers), Batch(128, 128, targets), settings, config
         )

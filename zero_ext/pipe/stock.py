@@ -72,9 +72,14 @@ def _remove_forward_hooks(engine: StockPipelineEngine) -> None:
 
 def engine_dtype(parsed: Any) -> torch.dtype | None:
     """What an engine with this ``DeepSpeedConfig`` casts the weights to."""
-    return (
-        torch.float16 if parsed.float16_config.enabled else torch.bfloat16 if parsed.bfloat16_config.enabled else None
-    )
+    if parsed.float16_config.enabled:
+        return torch.float16
+    return torch.bfloat16 if parsed.bfloat16_config.enabled else None
+
+
+def offloads(parsed: Any, what: str) -> bool:
+    """``what`` is ``param`` or ``optimizer``."""
+    return getattr(getattr(parsed.zero_config, f"offload_{what}"), "device", "none") != "none"
 
 
 def computes_in_fp16(engine: StockPipelineEngine) -> bool:

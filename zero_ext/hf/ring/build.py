@@ -45,7 +45,7 @@ def ring_arguments(
         core_config, core_settings = _for_core(config, settings, replicas)
         parsed = checks.parse(core_config, replicas)
         checks.check_setup(core_config, parsed, core_settings, Placement(ranks))
-        checks.note_unsharded(model, parsed, replicas)
+        checks.note_unsharded(model, parsed)
         split = earlier.take_back(model, ranks, settings.partition, is_ring=True)
         shards = SetAsideShards(model)
     dtype = stock.engine_dtype(parsed)
@@ -85,11 +85,9 @@ def _for_core(
     given, core = checks.parse(config, dist.get_world_size()), copy.deepcopy(dict(config))
     count = given.gradient_accumulation_steps * (settings.stages or 1)
     core.update(zip(BATCH_KEYS, (given.train_batch_size, given.train_micro_batch_size_per_gpu, count), strict=True))
-    zero = given.zero_config
-    offloads = [part is not None and part.device != "none" for part in (zero.offload_param, zero.offload_optimizer)]
-    if replicas == 1 and not offloads[0] and zero.stage:
+    if replicas == 1 and given.zero_enabled and not stock.offloads(given, "param"):
         # There is nobody to shard with. In fp32 on the device, ZeRO would only add a copy of the weights.
-        needs_masters = offloads[1] or stock.engine_dtype(given) is not None
+        needs_masters = stock.offloads(given, "optimizer") or stock.engine_dtype(given) is not None
         core["zero_optimization"] = {**core["zero_optimization"], "stage": 1} if needs_masters else {"stage": 0}
     if settings.reduce and replicas == 1:
         raise ConfigError("zero_ext.pipeline.reduce has no effect on a ring with a single replica. Remove it.")

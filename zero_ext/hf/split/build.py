@@ -28,7 +28,7 @@ def split_arguments(
 
     A model that is refused is left as it was.
     """
-    model, device = arguments["model"], comm.accelerator_device()
+    model, optimizer, device = arguments["model"], arguments.get("optimizer"), comm.accelerator_device()
     replicas = dist.get_world_size() // (settings.stages or 1)
     failures = comm.Failures(comm.world("splitting the model"), "Splitting the model")
     with failures.together():
@@ -46,13 +46,11 @@ def split_arguments(
             schedule, placement, partition = settings.schedule or split.schedule, split.placement, split.partition
         else:
             architecture, batch = budget.architecture_of(model, anatomy.layers), budget.expected.get(model)
-            (plan, partition), layouts = choose_layout(
-                architecture, batch, settings, config, arguments.get("optimizer")
-            )
+            (plan, partition), layouts = choose_layout(architecture, batch, settings, parsed, optimizer)
             schedule, placement = plan.mode.schedule, plan.placement
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
         checks.check_setup(config, parsed, settings, placement)
-        checks.note_unsharded(model, parsed, replicas)
+        checks.note_unsharded(model, parsed)
         with failures.together(), checks.explained(model):
             if not split:
                 survey.rehearse(partition)

@@ -20,6 +20,7 @@ from zero_ext.hf.split import absent, earlier
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.pipe import support
 from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.stock import offloads
 
 
 def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is_ring: bool = False) -> None:
@@ -63,9 +64,8 @@ def _check_quantization(model: Any) -> None:
             )
 
 
-def note_unsharded(model: Any, parsed: Any, replicas: int) -> None:
-    offload = parsed.zero_config.offload_param
-    would_move = replicas > 1 or (offload is not None and offload.device != "none")
+def note_unsharded(model: Any, parsed: Any) -> None:
+    would_move = parsed.world_size > 1 or offloads(parsed, "param")
     if parsed.zero_optimization_stage == 3 and would_move and quantized.layers_of(model):
         warn(
             "quantized weights stay whole on their stage's device, so ZeRO-3 shards and offloads only the others. "

@@ -1,10 +1,8 @@
 """Gathers what the choice of a layout needs, before any weight is placed or read."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
@@ -27,27 +25,20 @@ _SHORTER = 1, 1 / 2, 1 / 8, 1 / 32, 1 / 512  # of a guessed length that does not
 
 
 def choose_layout(
-    model: Architecture,
-    batch: Batch | None,
-    settings: PipelineSettings,
-    config: Mapping[str, Any],
-    optimizer: Any = None,
+    model: Architecture, batch: Batch | None, settings: PipelineSettings, parsed: Any, optimizer: Any = None
 ) -> tuple[Layout, Layouts]:
-    """Collective over the job. ``batch`` is the one to expect, if that is known."""
-    ranks = settings.stages or 1
+    """Collective over the job. ``batch`` is the one to expect, if that is known. ``parsed`` is a DeepSpeedConfig."""
     device, has_budget = comm.accelerator_device(), settings.memory_budget is not None
-    replicas, rates = dist.get_world_size() // ranks, CPU if device.type == "cpu" else GPU
-    rows, count = _batch_sizes(config, replicas)
+    rates, budgets = CPU if device.type == "cpu" else GPU, setting.budgets_of(settings, settings.stages or 1)
     is_known = has_budget and hasattr(optimizer, "param_groups")
     updates = setting.optimizer_cost(optimizer, device) if is_known else OptimizerCost()
-    training = setting.training_of(config, replicas, model.whole, updates, device)
-    job = Job(
-        training, count, setting.budgets_of(settings, ranks), rates.link if has_budget else Link(), settings.overlap
-    )
-    autocasts = setting.is_enabled(config, "torch_autocast")
-    precision = Precision(training.weight_bytes, 2 if autocasts else training.weight_bytes)
+    training = setting.training_of(parsed, model.whole, updates, device)
+    link = rates.link if has_budget else Link()
+    job = Job(training, parsed.gradient_accumulation_steps, budgets, link, settings.overlap)
+    precision = Precision(training.weight_bytes, 2 if parsed.torch_autocast_enabled else training.weight_bytes)
+
     length = min(model.longest_row or _LONG_LENGTH, _LONG_LENGTH if has_budget else _USUAL_LENGTH)
-    is_guess, batch = batch is None, batch or Batch(rows * length, length)
+    is_guess, batch = batch is None, batch or Batch(parsed.train_micro_batch_size_per_gpu * length, length)
     figures = is_guess, *batch[:2], round(100 * batch.targets)
     any_guess, tokens, length, percent = comm.world("the choice of a partition").max(*figures)
 
@@ -64,11 +55,3 @@ def choose_layout(
             f"{report.refusal(layout.plan, job)} These are estimates, for micro-batches of {tokens} tokens."
         )
     return layout, layouts
-
-
-def _batch_sizes(config: Mapping[str, Any], replicas: int) -> tuple[int, int]:
-    """The rows of a micro-batch and the micro-batches of a step. DeepSpeed checks these settings later."""
-    keys = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-    total, rows, count = (value if type(value := config.get(key)) is int else 0 for key in keys)
-    rows = rows or total // (replicas * (count or 1))
-    return max(rows, 1), max(count or total // (replicas * max(rows, 1)), 1)

@@ -14,6 +14,7 @@ from zero_ext import quantized
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
+from zero_ext.pipe import stock
 from zero_ext.pipe.budget.meter import ByteMeter
 from zero_ext.pipe.budget.planner.costs import Link
 from zero_ext.pipe.budget.planner.state import OptimizerCost, Training, Weights
@@ -23,7 +24,6 @@ from zero_ext.tensors import bytes_by_storage, tensors_in
 if TYPE_CHECKING:
     from zero_ext.pipe.engine import PipelineEngine
 
-_DEFAULT_BUCKET = 5e8  # DeepSpeed's reduce_bucket_size
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
@@ -39,35 +39,25 @@ def budgets_of(settings: PipelineSettings, ranks: int) -> tuple[float, ...]:
     return budget
 
 
-def is_enabled(config: Mapping[str, Any], *sections: str) -> bool:
-    return any((config.get(section) or {}).get("enabled") is True for section in sections)
-
-
-def training_of(
-    config: Mapping[str, Any], replicas: int, model: torch.nn.Module, optimizer: OptimizerCost, device: torch.device
-) -> Training:
-    zero, bf16 = config.get("zero_optimization") or {}, is_enabled(config, "bf16", "bfloat16")
-    zero = zero if isinstance(zero, Mapping) else {"stage": 1}
+def training_of(parsed: Any, model: torch.nn.Module, optimizer: OptimizerCost, device: torch.device) -> Training:
+    """``parsed`` is DeepSpeed's reading of the config, for a stage's replicas."""
+    zero, stage, on_host = parsed.zero_config, int(parsed.zero_optimization_stage), device.type == "cpu"
     own_bytes = max((p.element_size() for p in model.parameters() if p.requires_grad), default=4)
-    weight_bytes = 2 if bf16 or is_enabled(config, "fp16") else own_bytes
-    stage, gradient_dtype = int(zero.get("stage", 0)), (config.get("data_types") or {}).get("grad_accum_dtype")
-
-    def offloads(what: str) -> bool:
-        return device.type != "cpu" and (zero.get(what) or {}).get("device", "none") != "none"
-
-    is_contiguous = bool(zero.get("contiguous_gradients", True) or (stage < 3 and offloads("offload_optimizer")))
+    weight_bytes = 2 if stock.engine_dtype(parsed) else own_bytes
+    offloads_optimizer = stock.offloads(parsed, "optimizer") and not on_host
+    is_contiguous = zero.contiguous_gradients or (stage < 3 and offloads_optimizer)
     return Training(
         zero_stage=stage,
-        replicas=replicas,
+        replicas=parsed.world_size,
         weight_bytes=weight_bytes,
-        gradient_bytes=_BYTES.get(gradient_dtype, weight_bytes),  # type: ignore[arg-type]
-        bf16=bf16,
+        gradient_bytes=_BYTES.get(parsed.grad_accum_dtype, weight_bytes),
+        bf16=parsed.bfloat16_config.enabled,
         optimizer=optimizer,
-        bucket=int(float(zero.get("reduce_bucket_size", _DEFAULT_BUCKET))),
-        buckets=is_contiguous * (2 if stage < 3 and zero.get("overlap_comm") else 1),
-        offloads_optimizer=offloads("offload_optimizer"),
-        offloads_weights=offloads("offload_param"),
-        on_host=device.type == "cpu",
+        bucket=int(zero.reduce_bucket_size),
+        buckets=is_contiguous * (2 if stage < 3 and zero.overlap_comm else 1),
+        offloads_optimizer=offloads_optimizer,
+        offloads_weights=stock.offloads(parsed, "param") and not on_host,
+        on_host=on_host,
     )
 
 
@@ -101,7 +91,7 @@ def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
         unit_bytes=unit_bytes, loose_bytes=loose + weights_of(tied).unit_bytes, at_rest=_bytes_at_rest(engine)
     )
     updates = optimizer_cost(engine.basic_optimizer, engine.device)
-    return weights, training_of(engine.config, engine.dp_world_size, module, updates, engine.device)
+    return weights, training_of(engine._config, module, updates, engine.device)
 
 
 def _bytes_at_rest(engine: "PipelineEngine", others: Any = ()) -> int:
