@@ -42,7 +42,8 @@ def with_split_model(
 ) -> tuple[Callable[[], Any], Settings]:
     """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
     from zero_ext.hf.ring.build import ring_arguments
-    from zero_ext.hf.split import earlier, split_arguments
+    from zero_ext.hf.split import earlier
+    from zero_ext.hf.split.build import split_arguments
 
     split = ring_arguments if entry.takes_ring(settings.pipeline, config, dist.get_world_size()) else split_arguments
     replaced, pipeline = split(arguments, settings.pipeline, config)

@@ -19,9 +19,8 @@ from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
-from zero_ext.hf.ring.module import RingModule
 from zero_ext.hf.split import own_saving
-from zero_ext.hf.split.module import SplitModel
+from zero_ext.hf.split.held import HeldPart
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import OwnShards, is_sharded
 
@@ -73,7 +72,7 @@ class WeightStream:
         self.model, module = _model_of(engine), _module_of(vars(engine).get("core", engine))  # a ring has a core
         if pieces.has_adapters(self.model):
             hf.require("saving adapters", "peft")
-        self._split = module if isinstance(module, SplitModel | RingModule) else None
+        self._split = module if isinstance(module, HeldPart) else None
         if self._split is None and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
         self.is_whole = self._split is None and not any(map(is_sharded, self.model.parameters()))
@@ -145,5 +144,5 @@ def _module_of(engine: Any) -> torch.nn.Module:
 
 def _model_of(engine: Any) -> Any:
     module = _module_of(engine)
-    model = module.model if isinstance(module, SplitModel | RingModule) else module
+    model = module.model if isinstance(module, HeldPart) else module
     return getattr(model, "_orig_mod", model)

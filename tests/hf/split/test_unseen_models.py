@@ -68,7 +68,7 @@ def test_whatever_later_layers_need_is_carried():
 
 @on_ranks(2)
 def test_what_cannot_be_exact_is_refused_or_fails_before_any_update():
-    from zero_ext.hf.split import SplitError
+    from zero_ext.hf.split.anatomy import SplitError
 
     for quirk, reason in REFUSED.items():
         model = Toy(quirk)

@@ -13,8 +13,7 @@ from zero_ext.hf.ring.outer import OuterWeights, Slice
 from zero_ext.hf.ring.serving import OwnLayer
 from zero_ext.hf.ring.stacks import Stack
 from zero_ext.hf.ring.view import RingView
-from zero_ext.hf.split import own_saving
-from zero_ext.pipe.module import PipelineModule
+from zero_ext.hf.split.held import HeldPart
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
 
@@ -28,22 +27,14 @@ class Layout(NamedTuple):
     slices: list[Slice]
 
 
-class RingModule(PipelineModule):
+class RingModule(HeldPart):
     """Its tensors have the names that they have in the user's model. A slice's name ends in its range."""
 
-    takes_whole_batch = takes_whole_optimizer = may_skip_layers = True
-    runs_on_stock_executor = schedule_is_open = False
-    partition_setting = "zero_ext.pipeline.partition"
-    engine_class, layouts = RingCore, None
+    engine_class, layouts, schedule_is_open = RingCore, None, False
 
     def __init__(self, model: Any, layout: Layout) -> None:
-        self._model, self.layout, self.placement = (model,), layout, Placement(layout.ranks)
-        super().__init__(layers=[None] * len(layout.owners), num_stages=layout.ranks)
-        own_saving.guard(model, self)
-
-    @property
-    def model(self) -> Any:
-        return self._model[0]  # in a tuple, or torch would register all of it
+        self.layout = layout
+        super().__init__(model, Placement(layout.ranks), len(layout.owners))
 
     def build_stages(self) -> list[Stage]:
         """Each of this rank's layers, and after them the slices."""
@@ -69,16 +60,8 @@ class RingModule(PipelineModule):
     def checkpoint_view(self, engine: Any) -> RingView:
         return RingView(engine)
 
-    def train(self, mode: bool = True) -> "RingModule":
-        self.training = mode
-        self.model.train(mode)
-        return self
-
     def _partition_layers(self, method: str = "") -> None:
         self._local_start = self._local_stop = 0
-
-    def _precompute_checkpointable_values(self) -> None:
-        """DeepSpeed has no list of layers to go through."""
 
     def _index_tied_modules(self) -> dict[str, Any]:
         return {}
@@ -95,9 +78,7 @@ class RingModule(PipelineModule):
             self._bare(path)._parameters[key] = weight
             weight.ds_pipe_replicated = False  # type: ignore[attr-defined]
         for path, module in self.model.named_modules():
-            if module._buffers and not any(
-                buffer is not None and buffer.is_meta for buffer in module._buffers.values()
-            ):
+            if module._buffers and not any(buffer.is_meta for buffer in module.buffers(recurse=False)):
                 bare = self._bare(path)  # one dict for both, since a cast replaces the buffers
                 bare._buffers, bare._non_persistent_buffers_set = module._buffers, module._non_persistent_buffers_set
 

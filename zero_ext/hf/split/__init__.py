@@ -4,9 +4,3 @@ Every stage runs the model's own ``forward``. It replays what earlier stages did
 (``tape.py``), computes its own layers, and leaves at the next stage's first layer (``forward.py``).
 Before any weight is placed, a scratch copy shows which stage needs what, and that the result is exact (``survey.py``).
 """
-
-from zero_ext.hf.split.anatomy import SplitError
-from zero_ext.hf.split.build import split_arguments
-from zero_ext.hf.split.module import SplitModel
-
-__all__ = ["SplitError", "SplitModel", "split_arguments"]

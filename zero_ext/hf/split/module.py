@@ -11,51 +11,42 @@ from torch import nn
 from zero_ext import quantized
 from zero_ext.comm import accelerator_device
 from zero_ext.errors import ZeroExtError
-from zero_ext.hf.split import objectives, own_saving
+from zero_ext.hf.split import objectives
 from zero_ext.hf.split.absent import CALL_INSTEAD
 from zero_ext.hf.split.forward import ModelCall
+from zero_ext.hf.split.held import HeldPart
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.stage import ModelStage
 from zero_ext.hf.split.view import SplitModelView
 from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.loss import Objective
-from zero_ext.pipe.module import PipelineModule
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.tensors import broadcast_from
 
 
-class SplitModel(PipelineModule):
+class SplitModel(HeldPart):
     """``initialize`` builds it, once the model holds this rank's weights and no others.
 
     Attributes:
-        model: the user's model. Other ranks' parameters and buffers are on the meta device.
         partition: the number of layers in each stage.
         compute_loss: if set, on every rank, ``compute_loss(model, batch)`` runs in place of ``model(**batch)``.
             It calls the model once, and returns a scalar or a ``LossSum``.
     """
 
-    takes_whole_batch = takes_whole_optimizer = may_skip_layers = True
-    runs_on_stock_executor = False
-    partition_setting = "zero_ext.pipeline.partition"
     compute_loss: ModelCall | None = None
 
     def __init__(
         self, ownership: Ownership, placement: Placement, schedule_is_open: bool, layouts: Layouts | None
     ) -> None:
-        self._ownership, self.placement, self.schedule_is_open = ownership, placement, schedule_is_open
+        self._ownership, self.schedule_is_open = ownership, schedule_is_open
         self.partition, self.v_shaped, self.layouts = ownership.partition, placement.v_shaped, layouts
-        super().__init__(layers=[None] * sum(self.partition), num_stages=placement.ranks)
-        own_saving.guard(self.model, self)
+        super().__init__(ownership.anatomy.model, placement, sum(self.partition))
         self.stages_per_rank = placement.stages_per_rank
         _mirror(self.model, self, set(ownership.anatomy.blocks.values()))
         copies = [tie["module"].weight for tie in self.tied_comms.values() if tie["ranks"][0] != self.global_rank]
         for parameter in self.parameters():
             parameter.ds_pipe_replicated = any(parameter is copy for copy in copies)
-
-    @property
-    def model(self) -> Any:
-        return self._ownership.anatomy.model
 
     def build_stages(self) -> list[Stage]:
         indices = self.placement.stages_of(self.stage_id)
@@ -82,11 +73,6 @@ class SplitModel(PipelineModule):
     def checkpoint_view(self, engine: Any) -> SplitModelView:
         return SplitModelView(engine)
 
-    def train(self, mode: bool = True) -> "SplitModel":
-        self.training = mode
-        self.model.train(mode)
-        return self
-
     def compile(self, *args: Any, **kwargs: Any) -> None:
         for start, stop in self.phase_bounds:
             for number in range(start, stop):
@@ -106,9 +92,6 @@ class SplitModel(PipelineModule):
         self.parts = [sum(self.partition[:stage]) for stage in range(len(self.partition) + 1)]
         self.phase_bounds = [tuple(self.parts[s : s + 2]) for s in self.placement.stages_of(self.stage_id)]
         self.activate_phase(0)
-
-    def _precompute_checkpointable_values(self) -> None:
-        """DeepSpeed has no list of layers to go through. Each stage chooses which of its own to recompute."""
 
     def _build(self) -> None:
         """The weights are registered later, or DeepSpeed's constructor would move them all to the device."""
