@@ -14,12 +14,11 @@ from zero_ext.config import PipelineSettings
 from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.hf.deferred import Deferred
-from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import trial
 from zero_ext.hf.ring.module import Layout, RingModule
 from zero_ext.hf.ring.outer import OuterWeights, slices_of
 from zero_ext.hf.ring.stacks import stacks_of
-from zero_ext.hf.split import absent, checks, earlier, to_device
+from zero_ext.hf.split import checks, earlier, to_device
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.pipe import stock
 from zero_ext.pipe.budget import setting
@@ -36,38 +35,29 @@ def ring_arguments(
 ) -> tuple[dict[str, Any], PipelineSettings]:
     """The arguments and the settings of the ring's core. Collective. A model that is refused is left as it was."""
     model, device, ranks = arguments["model"], comm.accelerator_device(), settings.stages or 1
-    replicas, failures = (
-        dist.get_world_size() // ranks,
-        comm.Failures(comm.world("splitting the model"), "Splitting the model"),
-    )
-    with failures.together():
+    replicas = dist.get_world_size() // ranks
+    with checks.together():
         checks.check_arguments(arguments, settings, is_ring=True)
         core_config, core_settings = _for_core(config, settings, replicas)
         parsed = checks.parse(core_config, replicas)
-        checks.check_setup(core_config, parsed, core_settings, Placement(ranks))
-        checks.note_unsharded(model, parsed)
+        checks.check_setup(model, core_config, parsed, core_settings, Placement(ranks))
         split = earlier.take_back(model, ranks, settings.partition, is_ring=True)
         shards = SetAsideShards(model)
-    dtype = stock.engine_dtype(parsed)
     with shards:
-        with failures.together(), checks.explained(model):
+        with checks.together(), checks.explained(model):
             stacks = stacks_of(model)
-            survey = split.survey if split else trial.survey(model, device, dtype)
+            survey = split.survey if split else trial.survey(model, device, stock.engine_dtype(parsed))
         private = survey.private
         chunks = split.partition if split else _chunks(settings, stacks[-1].numbers.stop)
         owners, rank = owners_of(chunks, ranks), dist.get_rank() // replicas
         names = {tensor: name for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers())}
-        mine = {tensor for tensor, name in names.items() if name not in private or owners[private[name]] == rank}
+        mine = {t: name for t, name in names.items() if name not in private or owners[private[name]] == rank}
         if not split:
             _copy_from_first_rank(names, device)
         shards.gather(mine, device, to_device.home_of(parsed, device))
-    absent.give_up_others(model, names, mine, dtype)
     outer = {name: weight for name, weight in model.named_parameters() if name not in private}
-    with failures.together():
-        held = {tensor: name for tensor, name in names.items() if tensor in mine}
-        to_device.place(model, held, set(outer.values()), parsed, device, dtype)
+    to_device.keep_only(model, mine, set(outer.values()), parsed)
     earlier.remember(model, survey, RING, Placement(ranks), chunks)
-    base_of(within(model))._kernels_device = device  # or Transformers would pick kernels for the first parameter's
 
     optimizer = arguments.get("optimizer")
     trained = {name: w for name, w in outer.items() if w.requires_grad and (optimizer or parsed.optimizer_name)}

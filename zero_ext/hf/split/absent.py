@@ -1,6 +1,6 @@
 """Tensors whose data is on another stage. They have a shape and a dtype, and any use of their data raises."""
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -98,13 +98,11 @@ class AbsentBuffer(_Absent, torch.Tensor):
     """A buffer of another stage, on the meta device."""
 
 
-def give_up_others(
-    model: torch.nn.Module, names: Mapping[torch.Tensor, str], mine: Container[torch.Tensor], dtype: torch.dtype | None
-) -> None:
+def give_up_others(model: torch.nn.Module, mine: Container[torch.Tensor], dtype: torch.dtype | None) -> None:
     for layer in quantized.layers_of(model).values():
         if layer.weight not in mine:
             quantized.drop_scales(layer)
-    for tensor, name in names.items():
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
         if tensor not in mine:
             give_up(tensor, name, dtype)
 

@@ -1,6 +1,5 @@
 """Turns the arguments of ``initialize`` for a Transformers model into those for its pipeline."""
 
-import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from zero_ext import comm
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf import budget
-from zero_ext.hf.split import absent, checks, earlier, to_device
+from zero_ext.hf.split import checks, earlier, to_device
 from zero_ext.hf.split.anatomy import Anatomy
 from zero_ext.hf.split.module import SplitModel
 from zero_ext.hf.split.ownership import Ownership
@@ -30,14 +29,13 @@ def split_arguments(
     """
     model, optimizer, device = arguments["model"], arguments.get("optimizer"), comm.accelerator_device()
     replicas = dist.get_world_size() // (settings.stages or 1)
-    failures = comm.Failures(comm.world("splitting the model"), "Splitting the model")
-    with failures.together():
+    with checks.together():
         checks.check_arguments(arguments, settings)
         parsed, split = checks.parse(config, replicas), earlier.take_back(model, settings.stages, settings.partition)
         shards = SetAsideShards(model)
     dtype = stock.engine_dtype(parsed)
     with shards:
-        with failures.together(), checks.explained(model):
+        with checks.together(), checks.explained(model):
             anatomy = Anatomy(model)
             survey = split.survey if split else Survey(model, device, dtype, checks.autocast_dtype(parsed, device))
         _check_depth(len(anatomy.layers), settings)
@@ -49,9 +47,8 @@ def split_arguments(
             (plan, partition), layouts = choose_layout(architecture, batch, settings, parsed, optimizer)
             schedule, placement = plan.mode.schedule, plan.placement
         schedule_is_open, settings = settings.schedule is None, settings.model_copy(update={"schedule": schedule})
-        checks.check_setup(config, parsed, settings, placement)
-        checks.note_unsharded(model, parsed)
-        with failures.together(), checks.explained(model):
+        checks.check_setup(model, config, parsed, settings, placement)
+        with checks.together(), checks.explained(model):
             if not split:
                 survey.rehearse(partition)
         ownership = Ownership(anatomy, survey, partition)
@@ -60,14 +57,8 @@ def split_arguments(
         mine = {tensor: name for tensor, name in ownership.names.items() if ownership.stages[tensor] & stages}
         tied = {tensor for tensor in mine if not ownership.stages[tensor] <= stages}
         shards.gather(mine, device, to_device.home_of(parsed, device))
-    if device.type != "cpu":
-        gc.collect()  # a copy whose modules refer to themselves would keep its scratch buffer
-    with failures.together():
-        to_device.place(model, mine, tied, parsed, device, dtype)
-    absent.give_up_others(model, ownership.names, mine, dtype)
+    to_device.keep_only(model, mine, tied, parsed)
     earlier.remember(model, survey, schedule, placement, partition)
-    # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
-    anatomy.base._kernels_device = device
     return {"model": SplitModel(ownership, placement, schedule_is_open, layouts)}, settings
 
 

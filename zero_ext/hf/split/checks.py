@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch.distributed as dist
 import transformers
 from deepspeed.runtime.config import DeepSpeedConfig
 
-from zero_ext import quantized
+from zero_ext import comm, quantized
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.hf import quantizing
@@ -21,6 +21,10 @@ from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.pipe import support
 from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.stock import offloads
+
+
+def together() -> AbstractContextManager[None]:
+    return comm.Failures(comm.world("splitting the model"), "Splitting the model").together()
 
 
 def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is_ring: bool = False) -> None:
@@ -43,9 +47,7 @@ def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is
         )
     if arguments.get("mpu") is not None or arguments.get("mesh_param") is not None:
         raise ConfigError("zero_ext.pipeline.stages places the ranks itself, and takes no mpu or mesh_param.")
-    if any(isinstance(parameter, absent.AbsentParameter) for parameter in model.parameters()) and not earlier.was_split(
-        model
-    ):
+    if not earlier.was_split(model) and any(isinstance(p, absent.AbsentParameter) for p in model.parameters()):
         raise ConfigError(
             "This model holds one that has already been split. Save that, load it again, and wrap it then."
         )
@@ -64,15 +66,6 @@ def _check_quantization(model: Any) -> None:
             )
 
 
-def note_unsharded(model: Any, parsed: Any) -> None:
-    would_move = parsed.world_size > 1 or offloads(parsed, "param")
-    if parsed.zero_optimization_stage == 3 and would_move and quantized.layers_of(model):
-        warn(
-            "quantized weights stay whole on their stage's device, so ZeRO-3 shards and offloads only the others. "
-            "To divide them further, raise zero_ext.pipeline.stages."
-        )
-
-
 def parse(config: Mapping[str, Any], replicas: int) -> Any:
     return DeepSpeedConfig(copy.deepcopy(dict(config)), SimpleNamespace(get_data_parallel_world_size=lambda: replicas))
 
@@ -83,12 +76,17 @@ def autocast_dtype(parsed: Any, device: torch.device) -> torch.dtype | None:
     return parsed.torch_autocast_dtype or torch.get_autocast_dtype(device.type)
 
 
-def check_setup(config: Mapping[str, Any], parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
+def check_setup(model: Any, config: Any, parsed: Any, settings: PipelineSettings, placement: Placement) -> None:
     """What the engine would refuse later, when the model has already lost the other ranks' weights."""
     schedule, zero_stage = support.schedule_for(placement, settings), int(parsed.zero_optimization_stage)
     support.left_to_stock(config, zero_stage, schedule, stock_can_run_module=False)
     support.check_setup(placement, config, parsed, schedule, experts=False, uneven_experts=False)
     support.reduce_mode(schedule, zero_stage, settings.reduce)
+    if zero_stage == 3 and (parsed.world_size > 1 or offloads(parsed, "param")) and quantized.layers_of(model):
+        warn(
+            "quantized weights stay whole on their stage's device, so ZeRO-3 shards and offloads only the others. "
+            "To divide them further, raise zero_ext.pipeline.stages."
+        )
 
 
 @contextmanager

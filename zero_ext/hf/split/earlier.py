@@ -38,11 +38,8 @@ def take_back(
     """How ``model`` was split, if it was. Its layers cannot move, and its last engine must let go of them."""
     if (split := vars(model).get(_SPLIT)) is None:
         return None
-    if (
-        stages != split.placement.ranks
-        or partition not in (None, split.partition)
-        or is_ring != (split.schedule == RING)
-    ):
+    is_alike = stages == split.placement.ranks and is_ring == (split.schedule == RING)
+    if not is_alike or partition not in (None, split.partition):
         raise ConfigError(
             f"This model has already been split over {split.placement.ranks} ranks, as {list(split.partition)} for "
             f"{split.schedule}, and lacks the other ranks' weights. Keep those settings, or save and reload it."
