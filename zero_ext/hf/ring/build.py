@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from zero_ext.hf.split import checks, earlier, to_device
 from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.pipe import stock
 from zero_ext.pipe.budget import setting
+from zero_ext.pipe.optim.placeholders import parameter_groups
 from zero_ext.pipe.plan.ring import owners_of
 from zero_ext.pipe.plan.schedules import RING, Placement
 from zero_ext.tensors import broadcast_from
@@ -63,7 +64,8 @@ def ring_arguments(
     trained = {name: w for name, w in outer.items() if w.requires_grad and (optimizer or parsed.optimizer_name)}
     slices = slices_of(trained, ranks, _may_cut(optimizer, parsed.optimizer_name))
     module = RingModule(model, Layout(ranks, stacks, owners, private, survey.remembered, slices))
-    replaced = _Substitution(module.outer, outer).arguments(model, optimizer, arguments.get("model_parameters"))
+    replaced = {"optimizer": optimizer, "model_parameters": arguments.get("model_parameters")}
+    _put_slices_in(replaced, model, module.outer, set(outer.values()))
     unused = {"config_params": None, "training_data": None, "args": _without_config(arguments.get("args"))}
     return {"model": module, "config": core_config, **unused, **replaced}, core_settings
 
@@ -122,41 +124,22 @@ def _may_cut(optimizer: Any, configured: str | None) -> bool:
     return any(kind in name.lower() for kind in _ELEMENTWISE)
 
 
-class _Substitution:
-    """Puts each slice where its whole weight stood. One on the meta device is another rank's, and is dropped."""
+def _put_slices_in(arguments: dict[str, Any], model: nn.Module, outer: OuterWeights, weights: set[Any]) -> None:
+    """Each goes where its whole weight stood. One on the meta device is another rank's, and is dropped later."""
 
-    def __init__(self, outer: OuterWeights, weights: dict[str, nn.Parameter]) -> None:
-        self._own, self._weights = outer.own, set(weights.values())
+    def slice_of(entry: Any) -> Any:
+        if isinstance(entry, tuple):
+            return entry[0], slice_of(entry[1])
+        if entry in outer.own:
+            return outer.own[entry][1]
+        return nn.Parameter(torch.empty(0, device="meta")) if entry in weights else entry
 
-    def arguments(self, model: nn.Module, optimizer: Any, parameters: Any) -> dict[str, Any]:
-        if isinstance(optimizer, torch.optim.Optimizer):
-            return {"optimizer": self._in_optimizer(optimizer), "model_parameters": None}
-        given: list[Any] = list(model.parameters() if parameters is None else parameters)
-        if optimizer is not None:
-            make: Callable[[Any], Any] = optimizer
-            return {"optimizer": self._in_optimizer(make(given)), "model_parameters": None}
-        if given and isinstance(given[0], dict):
-            return {"model_parameters": [{**group, "params": self._of_all(group["params"])} for group in given]}
-        return {"model_parameters": self._of_all(given)}
-
-    def _in_optimizer(self, optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-        for group in optimizer.param_groups:
-            group["params"] = self._of_all(group["params"])
-        for weight in self._weights.intersection(optimizer.state):
-            state = optimizer.state.pop(weight)
-            if weight in self._own:
-                part, parameter = self._own[weight]
-                whole = [key for key, value in state.items() if getattr(value, "shape", None) == weight.shape]
-                optimizer.state[parameter] = state | {
-                    key: part.of(state[key]).to(weight.device, copy=True) for key in whole
-                }
-        return optimizer
-
-    def _of_all(self, entries: Any) -> list[Any]:
-        entries = [entries] if isinstance(entries, torch.Tensor) else entries
-        return [(entry[0], self._of(entry[1])) if isinstance(entry, tuple) else self._of(entry) for entry in entries]
-
-    def _of(self, weight: nn.Parameter) -> nn.Parameter:
-        if weight in self._own:
-            return self._own[weight][1]
-        return nn.Parameter(torch.empty(0, device="meta")) if weight in self._weights else weight
+    for group in parameter_groups(arguments, model, builds_optimizer=True):
+        group["params"][:] = map(slice_of, group["params"])
+    states = getattr(arguments["optimizer"], "state", {})
+    for weight in weights.intersection(states):
+        state = states.pop(weight)
+        if weight in outer.own:
+            part, parameter = outer.own[weight]
+            whole = [key for key, value in state.items() if getattr(value, "shape", None) == weight.shape]
+            states[parameter] = state | {key: part.of(state[key]).to(weight.device, copy=True) for key in whole}

@@ -15,22 +15,14 @@ from zero_ext.pipe.stock import engine_dtype
 
 def fit_optimizer(arguments: dict[str, Any], is_for_whole_model: bool) -> None:
     """``arguments`` are those of the engine's constructor. The module may have had an engine before."""
-    module, optimizer, config = arguments["model"], arguments["optimizer"], arguments["config_class"]
+    module, config = arguments["model"], arguments["config_class"]
     stale = {module._parameters.pop(name) for name in list(module._parameters) if name.startswith(PLACEHOLDER)}
-    if optimizer is None and not config.optimizer_name:
+    if arguments["optimizer"] is None and not config.optimizer_name:
         return
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        given = list(module.parameters() if arguments["model_parameters"] is None else arguments["model_parameters"])
-        if optimizer is not None and is_for_whole_model:  # here, since it may go to the model for its parameters
-            optimizer = arguments["optimizer"] = optimizer(given)
-    if isinstance(optimizer, torch.optim.Optimizer):
-        groups = optimizer.param_groups
-        for weight in [weight for weight in optimizer.state if _is_elsewhere(weight, stale)]:
-            del optimizer.state[weight]
-    elif given and isinstance(given[0], dict):
-        groups = arguments["model_parameters"] = [{**group, "params": _listed(group["params"])} for group in given]
-    else:
-        groups, arguments["model_parameters"] = [{"params": given}], given
+    groups = parameter_groups(arguments, module, is_for_whole_model)
+    state = getattr(arguments["optimizer"], "state", {})
+    for weight in [weight for weight in state if _is_elsewhere(weight, stale)]:
+        del state[weight]
 
     # What the user left empty goes, as in stock, so that a run has the same groups with and without a pipeline.
     is_scheduled = arguments["lr_scheduler"] is not None or any("initial_lr" in group for group in groups)
@@ -41,14 +33,30 @@ def fit_optimizer(arguments: dict[str, Any], is_for_whole_model: bool) -> None:
         weights = _keep_own(group, stale)
         needs_one = config.zero_enabled or config.bfloat16_config.enabled or (is_for_whole_model and not weights)
         if needs_one and not any(weight.requires_grad for weight in weights):
-            name, placeholder = (
-                f"{PLACEHOLDER}{number}",
-                torch.nn.Parameter(torch.zeros(1, dtype=engine_dtype(config), device=accelerator_device())),
-            )
+            name = f"{PLACEHOLDER}{number}"
+            placeholder = torch.nn.Parameter(torch.zeros(1, dtype=engine_dtype(config), device=accelerator_device()))
             placeholder.use_muon = False  # type: ignore[attr-defined]  # DeepSpeed has already marked the others
             module.register_parameter(name, placeholder)
             group["params"].append((name, placeholder) if is_named else placeholder)
             group.get("param_names", []).append(name)
+
+
+def parameter_groups(arguments: dict[str, Any], model: torch.nn.Module, builds_optimizer: bool) -> list[dict[str, Any]]:
+    """Changes to their lists reach the engine through ``arguments``.
+
+    ``builds_optimizer`` calls a function that makes the optimizer now, since it may go to the model for its parameters.
+    """
+    optimizer, given = arguments.get("optimizer"), arguments.get("model_parameters")
+    if isinstance(optimizer, torch.optim.Optimizer):
+        return optimizer.param_groups
+    given = arguments["model_parameters"] = list(model.parameters() if given is None else given)
+    if optimizer is not None and builds_optimizer:
+        arguments["optimizer"] = optimizer(given)
+        return arguments["optimizer"].param_groups
+    if not (given and isinstance(given[0], dict)):
+        return [{"params": given}]
+    given[:] = [{**group, "params": _listed(group["params"])} for group in given]
+    return given
 
 
 def _is_elsewhere(weight: Any, stale: set[Any]) -> bool:
