@@ -216,14 +216,11 @@ class MemoryBudget:
 
     def _plan_for(self, step: _Step, widest: list[Size]) -> tuple[Plan, Job]:
         count, usual_count = len(step.sizes), step.engine.micro_batches
-        if (
-            key := (*widest, count, usual_count, self._schedule, self._reduce, self._all_unforeseen)
-        ) not in self._plans:
+        key = *widest, count, usual_count, self._schedule, self._reduce, self._all_unforeseen
+        if key not in self._plans:
             job = Job(self._training, count, self._budgets, self._link, self._overlap, self._all_unforeseen)
-            names = [
-                n for n in schedules.schedules_for(self._placement) if search.fills(n, self._placement, usual_count)
-            ]
-            modes = search.modes([self._schedule] if self._schedule else names, job.training.zero_stage, self._reduce)
+            names = [self._schedule] if self._schedule else schedules.filled_by(usual_count, self._placement)
+            modes = search.modes(names, job.training.zero_stage, self._reduce)
             plans = (search.plan_for(mode, self._placement, self._costs(widest), self._weights, job) for mode in modes)
             self._plans[key] = search.best(plans), job
         return self._plans[key]

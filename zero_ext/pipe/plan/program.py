@@ -10,7 +10,7 @@ from zero_ext.pipe.plan.collectives import with_gathers_and_reductions
 from zero_ext.pipe.plan.early_receives import with_early_receives
 from zero_ext.pipe.plan.lowering import Program, lower
 from zero_ext.pipe.plan.overlap import tuned
-from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.pipe.plan.schedules import Action, Placement
 from zero_ext.pipe.plan.verifier import prove
 
 # Planning as if transfers took time puts each receive at least one action ahead of its use.
@@ -35,14 +35,17 @@ class PlanOptions(NamedTuple):
     gather_once: bool = False  # each stage is gathered once and reduced once in a step
 
 
+def ordered_actions(name: str, placement: Placement, count: int, options: PlanOptions) -> list[list[Action]]:
+    actions = schedules.all_actions(name, placement, count)
+    if not options.split_backward:
+        actions = [schedules.unsplit(mine) for mine in actions]
+    return tuned(actions, placement, OVERLAP_LATENCY) if options.overlap else actions
+
+
 @_without_collections()
 def proven_program(name: str, placement: Placement, num_micro_batches: int, rank: int, options: PlanOptions) -> Program:
     """One rank's part of a plan that has passed the verifier."""
-    actions = schedules.all_actions(name, placement, num_micro_batches)
-    if not options.split_backward:
-        actions = [schedules.unsplit(mine) for mine in actions]
-    if options.overlap:
-        actions = tuned(actions, placement, OVERLAP_LATENCY)
+    actions = ordered_actions(name, placement, num_micro_batches, options)
     plan = lower(actions, placement, OVERLAP_LATENCY if options.overlap else None)
     # A rank may pass over an early receive, so the plan must hold both with and without them.
     variants = [plan.programs, with_early_receives(plan, placement.stages)] if options.overlap else [plan.programs]

@@ -197,11 +197,16 @@ def schedules_for(placement: Placement) -> list[str]:
     return [name for name, schedule in SCHEDULES.items() if schedule.module == module]
 
 
+def filled_by(num_micro_batches: int, placement: Placement) -> list[str]:
+    """The placement's schedules whose pattern that many micro-batches fill."""
+    names = schedules_for(placement)
+    return [name for name in names if SCHEDULES[name].rounded_up(placement, num_micro_batches) == num_micro_batches]
+
+
 def placement_for(name: str, ranks: int, stages_per_rank: int = 2) -> Placement:
     """The placement on which a schedule runs. ``stages_per_rank`` counts for interleaving alone."""
-    return {_PLAIN: Placement(ranks), _INTERLEAVED: Placement(ranks, stages_per_rank), _V: Placement(ranks, 2, True)}[
-        SCHEDULES[name].module
-    ]
+    module = SCHEDULES[name].module
+    return Placement(ranks, {_PLAIN: 1, _INTERLEAVED: stages_per_rank, _V: 2}[module], module == _V)
 
 
 def check_fit(name: str, placement: Placement, num_micro_batches: int) -> None:
@@ -216,12 +221,8 @@ def check_fit(name: str, placement: Placement, num_micro_batches: int) -> None:
     schedule = SCHEDULES[name]
     if (rounded := schedule.rounded_up(placement, num_micro_batches)) != num_micro_batches:
         multiple = schedule.micro_batches_multiple(placement)
-        needs, more = (
-            (f"a multiple of {multiple}", "") if num_micro_batches % multiple else (f"at least {rounded}", " or more")
-        )
-        others = [
-            other for other in fitting if SCHEDULES[other].rounded_up(placement, num_micro_batches) == num_micro_batches
-        ]
+        needs = f"a multiple of {multiple}" if num_micro_batches % multiple else f"at least {rounded}"
+        more, others = "" if num_micro_batches % multiple else " or more", filled_by(num_micro_batches, placement)
         instead = f", or zero_ext.pipeline.schedule to {others[0]}" if others else ""
         raise ConfigError(
             f"The schedule {name} needs {needs} micro-batches, and has {num_micro_batches}. "

@@ -30,6 +30,10 @@ class Block(NamedTuple):
     may_recompute: bool = False
     tiled: "Block | None" = None  # with its MLP and norms in tiles, if that changes anything
 
+    @property
+    def backward(self) -> float:
+        return self.input_backward + self.weight_backward
+
 
 class StageCost(NamedTuple):
     blocks: tuple[Block, ...]

@@ -1,11 +1,9 @@
 """Estimates for scripts in which every rank calls the whole model: under the ring, and under stock ZeRO-3."""
 
-import functools
-import math
 from typing import NamedTuple
 
-from zero_ext.pipe.budget.planner.costs import Block, Choice, StageCost, choice, choices_of
-from zero_ext.pipe.budget.planner.partition import ModelCost, Part
+from zero_ext.pipe.budget.planner.costs import Choice, StageCost, choice, choices_of
+from zero_ext.pipe.budget.planner.partition import ModelCost, total_weights
 from zero_ext.pipe.budget.planner.search import USABLE, Job
 from zero_ext.pipe.budget.planner.state import Weights, footprint, traffic
 from zero_ext.pipe.plan.ring import RingPlacement, owners_of
@@ -34,8 +32,8 @@ class Script(NamedTuple):
 def under_ring(script: Script, job: Job) -> Outlook:
     """``job`` has a budget for each rank of one ring, and counts the micro-batches of one rank."""
     model, ranks, training = script.model, len(job.budgets), job.training
-    mine, outer = model.layers[::ranks], _outer(model)
-    layers, width = _total(mine), training.weight_bytes
+    mine, outer = model.layers[::ranks], total_weights((model.embedding, model.head), model.tied)
+    layers, width = total_weights(mine, Weights()), training.weight_bytes
     held = layers.plus(Weights(outer.trainable // ranks, largest=outer.largest // ranks))
     if training.replicas == 1 and training.zero_stage:  # as the ring sets up its core
         training = training._replace(zero_stage=int(width < 4 or training.offloads_optimizer))
@@ -54,7 +52,7 @@ def under_ring(script: Script, job: Job) -> Outlook:
     peak = max(fixed + chosen.memory.peak, resident + max(state.at_step, gradients + held.largest * width))
 
     owners, transfer = owners_of([1] * len(model.layers), ranks), job.link.seconds(model.hidden)
-    ends = [_seconds(model.embedding.block, head, forward=is_forward) for is_forward in (True, False)]
+    ends = model.embedding.block.forward + head.forward, model.embedding.block.backward + head.backward
     each = [(total - end) / (len(mine) * ranks) for total, end in zip(chosen[1:3], ends, strict=True)]
     forward, backward = (
         simulate_wave(RingPlacement(ranks, order), seconds, transfer)
@@ -70,8 +68,8 @@ def under_ring(script: Script, job: Job) -> Outlook:
 def under_zero_3(script: Script, job: Job) -> Outlook:
     """With gradient checkpointing if it needs that. Its collectives are taken to overlap perfectly with computing."""
     model, training, usable = script.model, job.training._replace(zero_stage=3), job.budgets[0] * USABLE
-    ranks, width, whole = training.replicas, training.weight_bytes, _total(model.layers).plus(_outer(model))
-    size = _bytes(whole, width)
+    whole = total_weights((model.embedding, *model.layers, model.head), model.tied)
+    ranks, width, size = training.replicas, training.weight_bytes, _bytes(whole, training.weight_bytes)
     # Given a floating-point storage type, quantized weights are sharded too, but each rank first loads them whole.
     state = footprint(whole._replace(frozen_bytes=size - whole.trainable * width, packed_bytes=0), training, None)
     resident, at_start = state.resident + script.has_reference_weights * size / ranks, size * bool(whole.packed_bytes)
@@ -90,17 +88,5 @@ def under_zero_3(script: Script, job: Job) -> Outlook:
     return Outlook(peak, peak <= usable, count * seconds, count * (calls * forward + backward), chosen)
 
 
-def _total(parts: tuple[Part, ...]) -> Weights:
-    return functools.reduce(Weights.plus, (part.weights for part in parts), Weights())
-
-
-def _outer(model: ModelCost) -> Weights:
-    return _total((model.embedding, model.head)).plus(Weights(-model.tied.trainable, -model.tied.frozen_bytes))
-
-
 def _bytes(weights: Weights, width: int) -> int:
     return weights.trainable * width + weights.frozen_bytes + weights.packed_bytes
-
-
-def _seconds(*blocks: Block, forward: bool) -> float:
-    return math.fsum(block.forward if forward else block.input_backward + block.weight_backward for block in blocks)

@@ -10,7 +10,7 @@ from zero_ext.pipe.budget.planner import report, search
 from zero_ext.pipe.budget.planner.costs import StageCost
 from zero_ext.pipe.budget.planner.partition import ModelCost, Partition, best_partition, can_cut, plan_of
 from zero_ext.pipe.budget.planner.search import Budgets, Job, Mode, Plan
-from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, placement_for
+from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, filled_by, placement_for
 
 # With several stages on a rank, ranks wait for each other more often, which costs most when micro-batches differ
 # in size. The simulator knows only equal ones, so such a layout must win by this factor.
@@ -117,7 +117,7 @@ def _options(model: ModelCost, settings: PipelineSettings, job: Job) -> list[tup
             f"The model has {total} layers, which make at most {total + 2} stages, and the pipeline needs "
             f"{stages}. Lower zero_ext.pipeline.stages, or choose a schedule with one stage on each rank."
         )
-    names = [name for name in names if search.fills(name, placements[name], job.num_micro_batches)] or names
+    names = [name for name in names if name in filled_by(job.num_micro_batches, placements[name])] or names
     # A schedule that the user's other settings rule out is kept, for the engine to refuse with its remedy.
     modes = search.modes(names, job.training.zero_stage, settings.reduce) or [Mode(names[0], settings.reduce)]
     return [(mode, placements[mode.schedule]) for mode in modes]

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from zero_ext.pipe.budget.planner.costs import Block, StageCost
@@ -30,6 +30,12 @@ class ModelCost(NamedTuple):
     tied: Weights  # in both the embedding and the head
     hidden: float  # bytes between two layers
     plain_head: Block = Block()  # with whole logits, and not the chunked loss
+
+
+def total_weights(parts: Iterable[Part], tied: Weights) -> Weights:
+    """``tied`` is what two of the parts share."""
+    shared = Weights(-tied.trainable, -tied.frozen_bytes)
+    return functools.reduce(Weights.plus, (part.weights for part in parts), shared)
 
 
 def can_cut(model: ModelCost, stages: int) -> bool:
@@ -90,9 +96,9 @@ def _moves(bounds: tuple[int, ...], donors: Sequence[int], takers: Sequence[int]
 @functools.lru_cache(maxsize=16)
 def _balanced(model: ModelCost, stages: int) -> tuple[int, ...]:
     """The bounds that give the least sum of the stages' squared times."""
-    elapsed = [0.0, *itertools.accumulate(_seconds(part) for part in model.layers)]
-    at = [_seconds(model.embedding) + seconds for seconds in elapsed]
-    last, total = len(at) - 1, at[-1] + _seconds(model.head)
+    seconds = (part.block.forward + part.block.backward for part in (model.embedding, *model.layers, model.head))
+    *at, total = itertools.accumulate(seconds)
+    last = len(at) - 1
     if stages == 1:
         return 0, last
     ways: dict[int, tuple[float, tuple[int, ...]]] = {bound: (time**2, (0, bound)) for bound, time in enumerate(at)}
@@ -104,10 +110,6 @@ def _balanced(model: ModelCost, stages: int) -> tuple[int, ...]:
             for bound in range(min(ways) + 1, last + 1)
         }
     return min((cost + (total - at[end]) ** 2, (*path, last)) for end, (cost, path) in ways.items())[1]
-
-
-def _seconds(part: Part) -> float:
-    return part.block.forward + part.block.input_backward + part.block.weight_backward
 
 
 def _parts(model: ModelCost, bounds: Sequence[int], stage: int) -> list[Part]:
@@ -123,7 +125,4 @@ def _stage(model: ModelCost, bounds: Sequence[int], stage: int) -> StageCost:
 
 def _weights(model: ModelCost, bounds: Sequence[int], stages: Sequence[int]) -> Weights:
     parts = [part for stage in stages for part in _parts(model, bounds, stage)]
-    total = functools.reduce(Weights.plus, (part.weights for part in parts), Weights())
-    if 0 in stages and len(bounds) - 2 in stages:
-        total = total.plus(Weights(-model.tied.trainable, -model.tied.frozen_bytes))
-    return total
+    return total_weights(parts, model.tied if 0 in stages and len(bounds) - 2 in stages else Weights())

@@ -5,12 +5,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from zero_ext.errors import ConfigError
 from zero_ext.pipe.budget.planner import timeline
 from zero_ext.pipe.budget.planner.costs import Choice, Link, Memory, StageCost, choices_of
 from zero_ext.pipe.budget.planner.state import Training, Weights, footprint, traffic
 from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.plan.overlap import tuned
+from zero_ext.pipe.plan.program import PlanOptions, ordered_actions
 from zero_ext.pipe.plan.schedules import Action, Placement
 
 # The share of a budget that a plan may use. The rest is for kernels' scratch space and for fetched data.
@@ -83,14 +82,6 @@ def modes(names: Iterable[str], zero_stage: int, reduce: str | None) -> list[Mod
     reductions = [None] if zero_stage < 2 else [reduce] if reduce else ["micro_batch", "step"]
     every = [Mode(name, reduction) for name in names for reduction in reductions]
     return [m for m in every if _splits(m, zero_stage) or not schedules.SCHEDULES[m.schedule].needs_split_backward]
-
-
-def fills(name: str, placement: Placement, num_micro_batches: int) -> bool:
-    try:
-        schedules.check_fit(name, placement, num_micro_batches)
-    except ConfigError:
-        return False
-    return True
 
 
 def _splits(mode: Mode, zero_stage: int) -> bool:
@@ -181,16 +172,12 @@ def choice_within(stage: StageCost, planned: Choice, spare: float) -> Choice:
     return choices_of(stage).fastest(fits) or planned
 
 
+_ordered = functools.lru_cache(maxsize=16)(ordered_actions)
+
+
 def _actions(mode: Mode, placement: Placement, job: Job) -> list[list[Action]]:
-    splits = _splits(mode, job.training.zero_stage)
-    return _ordered(mode.schedule, placement, job.num_micro_batches, splits, job.overlap)
-
-
-@functools.lru_cache(maxsize=16)
-def _ordered(name: str, placement: Placement, count: int, splits: bool, overlap: bool) -> list[list[Action]]:
-    actions = [schedules.actions_of(name, placement, count, rank) for rank in range(placement.ranks)]
-    actions = actions if splits else [schedules.unsplit(mine) for mine in actions]
-    return tuned(actions, placement, 1) if overlap else actions
+    options = PlanOptions(job.overlap, _splits(mode, job.training.zero_stage))
+    return _ordered(mode.schedule, placement, job.num_micro_batches, options)
 
 
 @functools.lru_cache(maxsize=4096)
