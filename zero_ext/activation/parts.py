@@ -80,9 +80,8 @@ def build_engine(
 ) -> Any:
     switch_on(settings)
     hf_entry.before_engine(arguments.get("model"), settings)
-    if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not (
-        settings.enabled and settings.pipeline.enabled
-    ):
+    runs_pipelines = settings.enabled and settings.pipeline.enabled
+    if getattr(arguments.get("model"), "stages_per_rank", 1) > 1 and not runs_pipelines:
         raise ConfigError("A module with several stages per rank needs zero_ext.enabled and zero_ext.pipeline.enabled.")
     splitting.check_settings(settings, arguments.get("model"))
     if not settings.enabled:

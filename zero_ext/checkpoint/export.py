@@ -43,9 +43,8 @@ def export(
         else:
             parts = {Path(): model}
         for place in parts:
-            if not overwrite and (
-                weights := weight_files(target / place, "model") | weight_files(target / place, ADAPTER)
-            ):
+            weights = weight_files(target / place, "model") | weight_files(target / place, ADAPTER)
+            if weights and not overwrite:
                 raise CheckpointError(
                     f"{target / place} already holds a model, in {min(weights)}. Name another folder, or pass "
                     "--overwrite to replace it."

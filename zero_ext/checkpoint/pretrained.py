@@ -78,7 +78,6 @@ def describe(source: Path, target: Path, dtype: torch.dtype) -> None:
         if path.is_file() and _DESCRIPTION.fullmatch(path.name):
             shutil.copyfile(path, target / path.name)
     if has_config(target):  # Transformers casts the weights to the type that it names
-        config = {
-            key: value for key, value in json.loads((target / CONFIG).read_bytes()).items() if key != "torch_dtype"
-        }
+        config = json.loads((target / CONFIG).read_bytes())
+        config.pop("torch_dtype", None)
         (target / CONFIG).write_text(json.dumps(config | {"dtype": str(dtype).removeprefix("torch.")}, indent=2) + "\n")

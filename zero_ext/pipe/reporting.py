@@ -64,9 +64,8 @@ def _peak_bytes(engine: Any) -> int:
     """Active bytes include the buffers that NCCL still holds. On a CPU, the process's peak has to serve."""
     if engine.device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    return (get_accelerator().memory_stats() or {}).get(
-        "active_bytes.all.peak"
-    ) or get_accelerator().max_memory_allocated()
+    accelerator = get_accelerator()
+    return (accelerator.memory_stats() or {}).get("active_bytes.all.peak") or accelerator.max_memory_allocated()
 
 
 def after_training(engine: Any) -> None:

@@ -36,9 +36,8 @@ def show(args: argparse.Namespace, planner: Planner) -> int:
 
 
 def _training(args: argparse.Namespace, planner: Planner) -> str:
-    weights = f"{planner.weights / 1e9:.2f} billion weights" + f", the linear layers in {args.bits} bits" * bool(
-        args.bits
-    )
+    weights = f"{planner.weights / 1e9:.2f} billion weights"
+    weights += f", the linear layers in {args.bits} bits" if args.bits else ""
     trained = f"LoRA of rank {args.lora} trains {planner.trained / 1e6:.1f} million" if args.lora else "All are trained"
     return f"{weights}. {trained} in {args.dtype} with a fused Adam."
 
@@ -80,10 +79,8 @@ def _show_pipeline(args: argparse.Namespace, answer: Answer) -> None:
     print(f"It fits with our Trainer or train_batch, best on {answer.way.stages} stages, {report.mode_text(plan)}:\n")
     print(report.plan_table(plan, job, partition), end="\n\n")
     config = config_of(args, answer, schedule=plan.mode.schedule, partition=partition)
-    planned, steps = (
-        rows * job.num_micro_batches * job.training.replicas,
-        max(job.num_micro_batches // answer.way.stages, 1),
-    )
+    planned = rows * job.num_micro_batches * job.training.replicas
+    steps = max(job.num_micro_batches // answer.way.stages, 1)
     print(f"In a loop of your own, this config gives {planned} sequences a step:\n\n{json.dumps(config)}\n")
     if (dealt := rows * steps * args.ranks) != planned:
         print(f"A Trainer gets {dealt} sequences a step, since its batch is a multiple of {rows * args.ranks}.")

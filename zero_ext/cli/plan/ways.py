@@ -74,9 +74,8 @@ class Planner:
         args, cost, job = self._args, self._cost_at(tokens), self._job(way)
         if way.kind != POOLED:
             script = data_parallel.Script(cost, args.reference, args.reference and not args.lora)
-            *figures, choice = (data_parallel.under_ring if way.kind == RING else data_parallel.under_zero_3)(
-                script, job
-            )
+            outlook = data_parallel.under_ring if way.kind == RING else data_parallel.under_zero_3
+            *figures, choice = outlook(script, job)
             return Answer._make((way, tokens, job, *figures, [choice], None))
         layouts = Layouts(cost, cost, PipelineSettings(), job)
         plan = (layout := layouts.leanest() if leanest else layouts.best()).plan

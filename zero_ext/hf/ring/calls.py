@@ -200,10 +200,8 @@ class _Call:
                 raise ZeroExtError("The ring runs one backward pass for a call, with no retain_graph or create_graph.")
             ring.agree(f"the backward pass of call {self._number}")
             ring.backward_waves += 1
-            self._wave, self._is_spent = (
-                ring.begin_wave(self.stack.numbers[::-1], self.server.backward, Activity.BACKWARD),
-                True,
-            )
+            self._wave = ring.begin_wave(self.stack.numbers[::-1], self.server.backward, Activity.BACKWARD)
+            self._is_spent = True
         if not goes_on:
             self._wave.fail(
                 ZeroExtError("The ring cannot run torch.autograd.grad, or backward(inputs=...), through a layer.")

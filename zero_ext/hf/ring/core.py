@@ -27,10 +27,8 @@ class RingCore(PipelineEngine):
         self.settings: PipelineSettings = kwargs["settings"]
         self.own_layers = {stage.index: stage for stage in self.stages if isinstance(stage, OwnLayer)}
         self._outer, self._stash = self.module.outer, GradientStash(self.get_data_types()[1])
-        self._whole = [
-            weight for layer in self.own_layers.values() for weight in layer.parameters() if weight.requires_grad
-        ]
-        self._whole *= self._sharded is None and self.basic_optimizer is not None
+        layers = self.own_layers.values() if self._sharded is None and self.basic_optimizer is not None else ()
+        self._whole = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
         for handle in getattr(self.optimizer, "_grad_acc_hooks", ()):
             handle.remove()
         take = functools.partial(self._stash.take_from, "A weight")
@@ -54,17 +52,13 @@ class RingCore(PipelineEngine):
     def gradients_of_wave(self, kind: Activity) -> WholeGradients:
         return self._gradients(reduces=kind is Activity.BACKWARD and self.reduce_mode == "micro_batch")
 
-    def problem_with_update(self) -> str | None:
-        if names := [
-            name
-            for name, weight in self.module.model.named_parameters()
-            if not weight.is_meta and weight.grad is not None
-        ]:
-            return (
-                f"{names[0]} was frozen at initialize and unfrozen later, so it would never be updated. No weight has "
-                "changed. Freeze it again, or give the model to initialize again with a new optimizer."
-            )
-        return None
+    def check_can_update(self) -> None:
+        for name, weight in self.module.model.named_parameters():
+            if not weight.is_meta and weight.grad is not None:
+                raise ZeroExtError(
+                    f"{name} was frozen at initialize and unfrozen later, so it would never be updated. No weight has "
+                    "changed. Freeze it again, or give the model to initialize again with a new optimizer."
+                )
 
     def update(self, factor: float, lr_kwargs: Any) -> None:
         """Collective over the job. The gradients are multiplied by ``factor``, and averaged over all ranks."""

@@ -94,8 +94,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
             with DeferredInterrupt():
                 self.ring.agree("engine.step")
                 with comm.Failures(self.ring.world, "engine.step").together():
-                    if problem := core.problem_with_update():
-                        raise ZeroExtError(problem)
+                    core.check_can_update()
                     factor = self._factor()
                 if self.ring.budget is not None:
                     self.ring.budget.before_update()
@@ -182,13 +181,12 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         self._backward_kinds.clear()
         if direct and "engine" in kinds:
             raise ZeroExtError("One step has both engine.backward(loss) and loss.backward(). Use one of the two.")
-        if (
-            direct
-            and "scaled" not in kinds
-            and WholeGradients(self.core).scaled(torch.ones((), device=self.device, requires_grad=True) * 1) != 1
-        ):
+        if direct and "scaled" not in kinds and self._scales_the_loss():
             raise ZeroExtError("With loss scaling, call engine.backward(loss) or engine.scale(loss).backward().")
         return 1 / self.gradient_accumulation_steps() if direct else 1.0
+
+    def _scales_the_loss(self) -> bool:
+        return bool(WholeGradients(self.core).scaled(torch.ones((), device=self.device, requires_grad=True) * 1) != 1)
 
     def _check_alive(self) -> None:
         if self.core.is_destroyed:

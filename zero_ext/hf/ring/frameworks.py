@@ -42,13 +42,11 @@ def _state_dict(stock: Callable[..., Any], accelerator: Any, /, model: Any, *arg
 
 def _save_model(stock: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Below ZeRO-3 the Trainer asks for all the weights even to save an adapter, and rank 0 may have no room."""
-    if not (
-        isinstance(engine := getattr(trainer, "deepspeed", None), RingEngine) and pieces.has_adapters(engine.module)
-    ):
+    engine = getattr(trainer, "deepspeed", None)
+    if not (isinstance(engine, RingEngine) and pieces.has_adapters(engine.module)):
         return stock(trainer, *args, **kwargs)
-    with overridden(
-        trainer.accelerator, get_state_dict=lambda *_, **__: state_on_rank_0(AdapterView(engine.core), False)
-    ):
+    view = AdapterView(engine.core)
+    with overridden(trainer.accelerator, get_state_dict=lambda *_, **__: state_on_rank_0(view, False)):
         return stock(trainer, *args, **kwargs)
 
 

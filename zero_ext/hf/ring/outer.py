@@ -57,12 +57,7 @@ class OuterWeights:
         found = {}
         for weight, parts in self._by_weight().items():
             gradient = take(weight)
-            self._wait(
-                [
-                    dist.reduce(part.of(gradient), self._rank_of(part), group=self._group, async_op=True)
-                    for part in parts
-                ]
-            )
+            self._wait([dist.reduce(p.of(gradient), self._rank_of(p), group=self._group, async_op=True) for p in parts])
             if weight in self.own:
                 part, parameter = self.own[weight]
                 parameter.requires_grad_(weight.requires_grad)

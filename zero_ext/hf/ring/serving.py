@@ -119,9 +119,8 @@ class Server:
     def _reply(self, run: _Run, caller: int) -> tuple[Any, list[torch.Tensor]]:
         arguments, outputs = run.arguments, dict[int, tuple[int, torch.Tensor]]()
         written = {id(t): t for t, v in zip(arguments.tensors, run.versions, strict=True) if t._version != v}
-        in_caches = values.Arguments(
-            [item for item in arguments.objects if isinstance(item, cache_utils.Cache)]
-        ).numbers
+        caches = [item for item in arguments.objects if isinstance(item, cache_utils.Cache)]
+        in_caches = values.Arguments(caches).numbers
 
         def send(tensor: torch.Tensor) -> Any:
             if id(tensor) in arguments.numbers and id(tensor) not in written and id(tensor) not in in_caches:
@@ -131,10 +130,8 @@ class Server:
         def keep(tensor: torch.Tensor) -> Any:
             if id(tensor) in arguments.numbers and (id(tensor) not in written or id(tensor) in run.kept):
                 return ["argument", arguments.numbers[id(tensor)]]
-            if (
-                not tensor.is_floating_point() or id(tensor) in arguments.numbers
-            ):  # such as a length, which the caller reads
-                return send(tensor)
+            if not tensor.is_floating_point() or id(tensor) in arguments.numbers:
+                return send(tensor)  # such as a length, which the caller reads
             number = None if torch.is_grad_enabled() else self._store.keep(caller, tensor)
             return ["tensor", "kept", number, list(tensor.shape), wire.name_of(tensor.dtype)]
 

@@ -47,10 +47,8 @@ class SetAsideShards:
             whole = shard.new_empty(shard.numel() * dist.get_world_size(group))
             dist.all_gather(list(whole.view(-1, shard.numel())), shard, group)
             if weight in wanted:
-                become(
-                    weight,
-                    torch.nn.Parameter(whole[: weight.numel()].view(weight.shape).to(home), weight.requires_grad),
-                )
+                value = whole[: weight.numel()].view(weight.shape).to(home)
+                become(weight, torch.nn.Parameter(value, weight.requires_grad))
 
 
 def _is_from_zero(name: str, value: object) -> bool:

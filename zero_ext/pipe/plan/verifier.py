@@ -89,10 +89,7 @@ class _Rank:
     def _run(self, action: Action) -> None:
         work = action.stage, action.micro_batch
         follows = None if action.kind is F else I if action.kind is W else F
-        if (
-            self._placement.rank_of(action.stage, action.micro_batch) != self.index
-            or self.progress.get(work) is not follows
-        ):
+        if self._placement.rank_of(*work) != self.index or self.progress.get(work) is not follows:
             raise PlanError(f"Rank {self.index} runs {action} out of turn.")
         if action.stage in self._ungathered:
             raise PlanError(f"Rank {self.index} runs {action} while that stage is not gathered.")

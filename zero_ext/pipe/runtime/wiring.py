@@ -63,16 +63,5 @@ def connect(engine: OwnPipelineEngine, placement: Placement, overlap: bool) -> W
         stage.enter_loss = clock.begin_loss
     stages = {stage.index: stage for stage in engine.stages}
     transport = Transport(pipeline, process_group, device, clock, overlap)
-    return Wiring(
-        placement,
-        engine.stage_id,
-        device,
-        stages,
-        pipeline,
-        process_group,
-        stage_peers,
-        pass_peers,
-        replicated,
-        transport,
-        clock,
-    )
+    groups = pipeline, process_group, stage_peers, pass_peers
+    return Wiring(placement, engine.stage_id, device, stages, *groups, replicated, transport, clock)

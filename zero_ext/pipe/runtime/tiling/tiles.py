@@ -21,6 +21,7 @@ def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int) ->
     tokens, masks, random = shape.numel(), list[torch.Tensor](), RandomState()
     rows = (tensor.view(*[1] * (len(shape) - 1), tokens, -1) for tensor in inputs)
     tiles = list(zip(*(row.split(size, dim=-2) for row in rows), strict=True))
+    may_drop = True  # until the first tile has shown that there is no dropout to watch for
 
     def on_tile(start: int, *tile: torch.Tensor) -> torch.Tensor:
         with _WholeMasks(masks, tokens, start, tile[0].shape[-2]) if may_drop else nullcontext():
@@ -28,7 +29,7 @@ def in_tiles(call: Callable[..., Any], inputs: list[torch.Tensor], size: int) ->
 
     # All inputs are saved before any tile runs, so that recomputing the layer around them can stop there.
     segments = [Segment(functools.partial(on_tile, n * size), tile, {}, random) for n, tile in enumerate(tiles)]
-    outputs, after_masks, may_drop = [], None, True
+    outputs, after_masks = [], None
     for segment, tile in zip(segments, tiles, strict=True):
         outputs.append(segment.run(*tile))
         segment.forget_saved()
