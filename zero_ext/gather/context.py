@@ -64,8 +64,10 @@ class GatheredParameters:
         if self._kept:
             with ExitStack() as stack:
                 for keeper, tensors in self._kept.items():
-                    stack.enter_context(keeper.gathered(tensors, self.modifier_rank))
-                stack.enter_context(GatheredParameters(self.params, self.modifier_rank))
+                    stack.enter_context(keeper.gathered(tensors, self.modifier_rank, self._settings))
+                others = GatheredParameters(self.params, self.modifier_rank)
+                others._settings = self._settings
+                stack.enter_context(others)
                 self._loans.append(stack.pop_all())
         elif self.enabled:
             transaction = Transaction(self.params, self._unsharded, self.modifier_rank, self._settings)

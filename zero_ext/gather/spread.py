@@ -18,7 +18,8 @@ class Keeper(Protocol):
     def is_computing(self) -> bool:
         """Whether the ranks are at different points within the model, so that a gather is one layer's own affair."""
 
-    def gathered(self, tensors: list[Any], modifier_rank: int | None) -> AbstractContextManager[None]: ...
+    def gathered(self, tensors: list[Any], modifier_rank: int | None, settings: Any) -> AbstractContextManager[None]:
+        """``settings`` are those of the ``gather`` section, with the block's own."""
 
 
 def register(tensors: Iterable[torch.Tensor], keeper: Keeper) -> None:

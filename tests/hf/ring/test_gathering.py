@@ -3,6 +3,7 @@
 import http.server
 import threading
 import urllib.request
+import warnings
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -19,6 +20,7 @@ from tests.hf.pretrained import in_files, with_lora
 from tests.hf.ring.support import own_batches, ring, step_ring
 from tests.hf.split.support import case, zero
 from tests.hf.split.tiny_models import tiny
+from zero_ext import holdings
 
 tied = partial(tiny, "llama", tie_word_embeddings=True)
 same = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
@@ -146,3 +148,46 @@ def test_trl_sends_the_server_what_it_would_send_of_a_whole_model():
             assert len(received) >= (38 if dist.get_rank() == 0 else 0)
     with pytest.raises(zero_ext.ZeroExtError, match="has not gathered it"):
         client.update_named_param(None, name := absent(model)[0], model.get_parameter(name).data)
+
+
+@pytest.mark.any_device
+@on_ranks(2)
+def test_a_write_without_a_modifier_is_discarded_as_under_zero_3(tmp_path):
+    config = zero(3, bf16={"enabled": True})
+    engine = ring(model := with_lora(tiny("llama"), init_lora_weights=False), config)
+    start, embedding = gathered(model), model.get_input_embeddings()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", zero_ext.ZeroExtWarning)
+        with zero_ext.GatheredParameters(model):  # as TRL syncs a server. Each time would round the frozen weights.
+            model.merge_adapter()
+            model.unmerge_adapter()
+        with zero_ext.GatheredParameters(model, undeclared_writes="ignore"):
+            halve(model)
+    with pytest.warns(zero_ext.ZeroExtWarning, match="was discarded") as caught:
+        with zero_ext.GatheredParameters(embedding):
+            embedding.weight.data = embedding.weight.data * 2
+        holdings.after_step()  # on a device, the warning may wait for this
+    assert caught[0].filename == __file__
+    with pytest.raises(zero_ext.GatherError, match="rank 1 changed a parameter"):
+        with zero_ext.GatheredParameters(model, undeclared_writes="error"):
+            if dist.get_rank() == 1:
+                halve(model.get_decoder().layers[0])  # which lies on rank 0
+    same(gathered(model), start)
+
+    # What is committed within a reading block stays.
+    with zero_ext.GatheredParameters(embedding), zero_ext.GatheredParameters(embedding, modifier_rank=0):
+        halve(embedding)
+    assert torch.equal(embedding.weight * 2, next(value for name, value in start.items() if "embed" in name))
+
+    # Either would be overwritten by the block's end, or missing from the layers that it has brought.
+    engine.save_checkpoint(tmp_path)
+    start = gathered(model)
+    for modifier_rank in (None, 0):
+        with zero_ext.GatheredParameters(model, modifier_rank):
+            with pytest.raises(zero_ext.GatherError, match="Leave that block first"):
+                engine.load_checkpoint(tmp_path)
+            with pytest.raises(zero_ext.GatherError, match="Leave that block first"):
+                step_ring(engine, own_batches())
+    same(gathered(model), start)
+    engine.step()
+    assert any(not torch.equal(weight, start[name]) for name, weight in gathered(model).items())

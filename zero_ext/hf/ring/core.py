@@ -1,12 +1,15 @@
 """The pipeline engine behind a ring. It holds the optimizer, and turns the ranks' gradients into one update."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from zero_ext.config import PipelineSettings
 from zero_ext.errors import ZeroExtError
+from zero_ext.gather import GatherError
 from zero_ext.hf.ring.serving import OwnLayer
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.optim import norm
@@ -24,6 +27,7 @@ class RingCore(PipelineEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.measures_gradient_norm = True
+        self.weights_version = self._open_gathers = 0  # the first rises with each update, load and commit
         self.settings: PipelineSettings = kwargs["settings"]
         self.own_layers = {stage.index: stage for stage in self.stages if isinstance(stage, OwnLayer)}
         self._outer, self._stash = self.module.outer, GradientStash(self.get_data_types()[1])
@@ -52,7 +56,21 @@ class RingCore(PipelineEngine):
     def gradients_of_wave(self, kind: Activity) -> WholeGradients:
         return self._gradients(reduces=kind is Activity.BACKWARD and self.reduce_mode == "micro_batch")
 
+    @contextmanager
+    def lending(self) -> Iterator[None]:
+        """Around a gather that all ranks have entered. Its copies would miss an update, or overwrite it."""
+        self._open_gathers += 1
+        try:
+            yield
+        finally:
+            self._open_gathers -= 1
+
+    def check_not_lending(self, action: str) -> None:
+        if self._open_gathers:
+            raise GatherError(f"a ring cannot {action} while its weights are gathered. Leave that block first.")
+
     def check_can_update(self) -> None:
+        self.check_not_lending("take an optimizer step")
         for name, weight in self.module.model.named_parameters():
             if not weight.is_meta and weight.grad is not None:
                 raise ZeroExtError(
@@ -88,6 +106,7 @@ class RingCore(PipelineEngine):
 
     def publish_outer_weights(self) -> None:
         gradients = self._gradients(reduces=False)
+        self.weights_version += 1
         with gradients.whole_step():
             if gradients.is_sharded:
                 gradients.gather(self.stages[-1].index)  # type: ignore[attr-defined]

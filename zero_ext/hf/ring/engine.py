@@ -144,6 +144,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         if self.load_universal_checkpoint():
             raise CheckpointError("A ring loads any layout's own checkpoint. Remove checkpoint.load_universal.")
+        self.core.check_not_lending("load a checkpoint")
         if self._head:
             self._head.make_whole()
         result = self.core.load_checkpoint(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +13,10 @@ from torch import nn
 from zero_ext import comm
 from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved.optimizer import Storage
-from zero_ext.gather import GatheredParameters, GatherError, arguments, commit, spread
+from zero_ext.config import GatherSettings
+from zero_ext.gather import GatheredParameters, GatherError, arguments, commit, reports, spread, undeclared
+from zero_ext.gather.rounding import Change
+from zero_ext.gather.write_check import WriteCheck, largest_change
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.hf.ring.engine import RingEngine
 from zero_ext.hf.split import absent
@@ -28,13 +31,24 @@ _SCRATCH = 64 * 2**20
 def attach(engine: RingEngine) -> None:
     patches_of(engine.core).set(engine.core, "ring_weights", keeper := RingWeights(engine))
     spread.register(keeper.names, keeper)
-    if engine.config.get("zero_optimization", {}).get("stage") == 3:
+    if keeper.acts_as_zero_3:
         # Code that goes by the config, as TRL's does, asks each weight whether it must be gathered.
         for weight, name in keeper.names.items():
             is_outer = name not in engine.core.module.layout.private
             if not is_sharded(weight):
                 status = ZeroParamStatus.AVAILABLE if is_outer else ZeroParamStatus.NOT_AVAILABLE
                 patches_of(engine.core).set(weight, "ds_status", status)
+
+
+class _Watched:
+    """A weight as ``WriteCheck`` sees it, even after its data has been replaced."""
+
+    def __init__(self, weight: nn.Parameter) -> None:
+        self._weight = weight
+
+    @property
+    def flat(self) -> torch.Tensor:
+        return self._weight.data.contiguous().view(-1)
 
 
 class RingWeights:
@@ -45,17 +59,19 @@ class RingWeights:
         self.names = {weight: name for name, weight in self._weights.items()}
         self._held = {name for name, weight in self._weights.items() if not weight.is_meta}
         self._writing: set[str] = set()
+        self.acts_as_zero_3 = engine.config.get("zero_optimization", {}).get("stage") == 3
 
     @property
     def is_computing(self) -> bool:
         return self._ring.wave is not None or self._ring.generation is not None
 
     @contextmanager
-    def gathered(self, tensors: list[Any], modifier_rank: int | None) -> Iterator[None]:
+    def gathered(self, tensors: list[Any], modifier_rank: int | None, settings: GatherSettings) -> Iterator[None]:
         """Collective over the job, unless it only reads outer weights or lies within a block that writes them all."""
         listed, writes = sorted(map(self.names.__getitem__, tensors)), modifier_rank is not None
         if self._writing.issuperset(listed) or not (writes or any(name in self._private for name in listed)):
-            yield
+            with nullcontext() if self._writing else self._read(listed, settings):
+                yield
             return
         if self._writing:
             raise GatherError("under the ring, a block within a writing one may list only that one's parameters.")
@@ -63,13 +79,11 @@ class RingWeights:
         own = [self._weights[name] for name in sorted(self._held.intersection([*wanted, *listed]))]
         slices = self.core.module.outer.own
         shards = OwnShards([*own, *(slices[weight][1] for weight in own if writes and weight in slices)])
-        with GatheredParameters(shards, 0 if writes else None), ExitStack() as loans:
+        options = settings.model_dump(exclude={"enabled"})
+        with GatheredParameters(shards, 0 if writes else None, **options), self.core.lending(), ExitStack() as loans:
             self._lend(wanted, listed, loans)
-            if modifier_rank is None:
+            with self._read(listed, settings) if modifier_rank is None else self._written(listed, modifier_rank):
                 yield
-            else:
-                with self._written(listed, modifier_rank):
-                    yield
 
     def _agree(self, listed: list[str], modifier_rank: Any) -> list[str]:
         """The names that some rank lists and lacks."""
@@ -95,6 +109,27 @@ class RingWeights:
             if (weight := self._weights[name]).is_meta:
                 become(weight, nn.Parameter(values[name], weight.requires_grad))
                 loans.callback(absent.give_up, weight, name, None)
+
+    @contextmanager
+    def _read(self, listed: list[str], settings: GatherSettings) -> Iterator[None]:
+        """Takes back what the block writes, where ZeRO-3 would. An update or a commit within the block stands."""
+        policy, site, version = settings.undeclared_writes, reports.call_site(), self.core.weights_version
+        discards = self.acts_as_zero_3 and (dist.get_world_size() > 1 or policy != "warn")
+        weights = [self._weights[name] for name in listed if discards]
+        weights = [weight for weight in weights if type(weight) is nn.Parameter and not is_sharded(weight)]
+        stored = {w: (w.data, w.data.clone()) for w in weights if self.names[w] in self._held}
+        watched: list[Any] = [] if policy == "ignore" else list(map(_Watched, weights))
+        check = WriteCheck(watched, settings.bucket_size)
+        with comm.Failures(self._ring.world if policy == "error" else None, _CALL, GatherError).together():
+            try:
+                yield
+                comparisons = check.finish() if version == self.core.weights_version else []
+            finally:
+                for weight, (data, values) in stored.items() if version == self.core.weights_version else ():
+                    weight.data = data.copy_(values)
+            if policy == "error" and largest_change(comparisons) is Change.WRITE:
+                raise GatherError(undeclared.discarded(dist.get_rank()))
+        undeclared.warn_when_known(site, comparisons)
 
     @contextmanager
     def _written(self, listed: list[str], modifier_rank: int) -> Iterator[None]:
@@ -125,6 +160,7 @@ class RingWeights:
     def _store(self, values: dict[Any, torch.Tensor]) -> None:
         """Master weights take only the elements that have changed. Under ZeRO-3, the enclosing block sees to them."""
         live = LiveOptimizer.of(self.core)
+        self.core.weights_version += 1
         masters: Iterable[Any] = ()
         if live and live.storage not in (Storage.PLAIN, Storage.SHARDED):
             live.wait_for_offload()
