@@ -9,6 +9,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from deepspeed.utils import groups
 from torch import nn
 
 import zero_ext
@@ -68,11 +69,12 @@ def test_subgroups_get_the_jobs_timeout_unless_they_were_given_one():
     assert comm.group_timeout(own).total_seconds() == 77
 
 
-def plain_engine():
+def plain_engine(initialize=None):
     torch.manual_seed(0)
     model = nn.Linear(2, 1, bias=False)
     config = {**CONFIG, "gradient_clipping": 0}
-    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0), config=config)[0]
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    return (initialize or deepspeed.initialize)(model=model, optimizer=optimizer, config=config)[0]
 
 
 def assert_averages_over_all_ranks(engine):
@@ -95,3 +97,10 @@ def test_stock_engines_before_and_after_a_pipeline_keep_their_own_groups(tmp_pat
     split_engine(2)
     zero_ext.uninstall()
     assert_averages_over_all_ranks(plain_engine())
+
+
+@on_ranks(2)
+def test_an_engine_with_the_plugin_follows_a_pipeline_that_stock_built():
+    Trial(stock=True)
+    assert groups.mpu is not None
+    assert_averages_over_all_ranks(plain_engine(zero_ext.initialize))
