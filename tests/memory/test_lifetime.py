@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import sys
 import weakref
 from unittest import mock
 
@@ -59,6 +60,15 @@ def test_a_dropped_engine_is_freed_at_the_next_collection(stage):
         return engine
 
     assert_freed_at_next_collection(trained)
+
+
+@on_ranks(1)
+def test_a_dying_engine_imports_nothing():
+    """The collector may run in the middle of an import, which a second one breaks before Python 3.12."""
+    with collector_off():
+        alive, loaded = weakref.ref(build({}, 1)), set(sys.modules)
+        gc.collect()
+    assert alive() is None and set(sys.modules) == loaded
 
 
 @pytest.mark.parametrize(

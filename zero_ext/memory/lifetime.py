@@ -18,6 +18,7 @@ from deepspeed.runtime.zero import parameter_offload
 from deepspeed.utils import debug
 from torch.utils._pytree import tree_map_only
 
+from zero_ext import compat
 from zero_ext.engine_view import Engine, StockPipelineEngine
 from zero_ext.patching import patches_of
 
@@ -34,6 +35,8 @@ _RELEASE_CACHE = "_PartitionedParameterCoordinator__params_to_release"
 def make_collectable(engine: Engine) -> None:
     if _ends_with_a_collective(engine):
         return
+    # A dying engine imports this. Before Python 3.12, that breaks any other import which the collector has interrupted.
+    compat.has("deepspeed.module_inject.auto_ep_comm")
     _expose_gradient_hooks(engine)
     _cut_construction_graphs(engine)
     stack = parameter_offload.FWD_MODULE_STACK
