@@ -15,6 +15,7 @@ from tests.hf.ring.support import assert_trains_alike, config_for, own_batches, 
 from tests.hf.split.support import case, everyones, sgd, zero
 from tests.hf.split.test_architectures import VARIED, llava, packed_rows, qwen3_vl, with_images
 from tests.hf.split.tiny_models import WIDTH, WORDS, micro_batches, tiny
+from zero_ext.pipe.chunked_loss.lazy_logits import LazyLogits
 
 llama = partial(tiny, "llama")
 
@@ -148,15 +149,16 @@ def test_the_engine_behaves_as_a_data_parallel_one():
     torch.testing.assert_close(weights_of(model), {name: of_rank_0[name].detach() for name in weights_of(model)})
 
     # Logits that the script keeps past the step are those of the weights before it.
+    kept = []
     for batch in own_batches():
-        expected, outputs = (
-            model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits,
-            engine(**batch),
-        )
+        expected = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+        kept.append(((outputs := engine(**batch)).logits, expected))
         engine.backward(outputs.loss)
         assert all(weight.grad is None for weight in model.parameters() if not weight.is_meta)
         engine.step()
-        torch.testing.assert_close(outputs.logits + 0, expected)
+    for logits, expected in kept:
+        assert isinstance(logits, LazyLogits)
+        torch.testing.assert_close(logits + 0, expected)
     assert (engine.global_steps, engine.global_samples, engine.micro_steps) == (1, 8, 2)
 
     state = sum(value.numel() for values in engine.optimizer.state.values() for value in values.values() if value.dim())
@@ -168,6 +170,60 @@ def test_the_engine_behaves_as_a_data_parallel_one():
         direct(**batch).loss.backward()
         direct.step()
     torch.testing.assert_close(weights_of(direct.module), weights_of(usual.module))
+
+
+@on_ranks(2)
+def test_the_optimizer_may_come_in_any_form_that_initialize_takes():
+    options = {"lr": 0.01, "eps": 1e-3, "weight_decay": 0.5}
+
+    def groups(model):
+        return [{"params": model.lm_head.weight, "lr": 0.03}, {"params": model.model.parameters()}]
+
+    def with_state(model):
+        for weight in model.parameters():
+            weight.grad = weight.detach() / 10
+        (optimizer := torch.optim.SGD(model.parameters(), lr=0, momentum=0.9)).step()
+        optimizer.zero_grad()
+        optimizer.param_groups[0]["lr"] = 0.1
+        return optimizer
+
+    assert_trains_alike(llama, optimizer=with_state)
+    expected = assert_trains_alike(llama, optimizer=lambda model: torch.optim.AdamW(groups(model), **options))
+    for name, section in {"a function": None, "the config's": {"type": "AdamW"}}.items():
+        with case(name):
+            model, config = llama(), config_for()
+            arguments = {"optimizer": lambda _, model=model: torch.optim.AdamW(groups(model), **options)}
+            if section:
+                config["optimizer"] = {**section, "params": {**options, "torch_adam": True}}
+                arguments = {"model_parameters": groups(model)}
+            engine = zero_ext.initialize(model=model, config=config, **arguments)[0]
+            for step in range(2):
+                step_ring(engine, own_batches(step))
+            torch.testing.assert_close(weights_of(model), weights_of(expected.module), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_script_may_scale_its_own_loss_and_change_the_batch_size():
+    config = zero(1, fp16={"enabled": True, "initial_scale_power": 8})
+    own, usual = (ring(llama(initializer_range=0.1), config) for _ in range(2))
+    start, batches = weights_of(own.module), [*own_batches(0), *own_batches(1)]
+    for engine in (own, usual):
+        engine.set_train_batch_size(16)
+        assert engine.get_batch_info() == (16, 2, 4)
+    step_ring(usual, batches)
+    for batch in batches:
+        with own.no_sync():
+            own.scale(own(**batch).loss).backward()
+        own.step()
+    assert own.global_steps == usual.global_steps == 1
+    expected = weights_of(usual.module)
+    for name, weight in weights_of(own.module).items():
+        update = expected[name] - start[name]
+        assert (weight - start[name] - update).norm() < 0.05 * update.norm(), name
+    with pytest.raises(zero_ext.ZeroExtError, match="With loss scaling"):
+        for batch in batches:
+            own(**batch).loss.backward()
+            own.step()
 
 
 @pytest.mark.any_device
