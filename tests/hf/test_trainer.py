@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -94,7 +95,7 @@ def assert_same_runs(runs, stages=2):
 def z_loss(outputs, labels, num_items_in_batch):
     logits = outputs.logits[:, :-1]
     total = F.cross_entropy(logits.flatten(0, 1), labels[:, 1:].flatten(), reduction="sum")
-    return (total + 0.01 * logits.logsumexp(-1).square().sum()) / num_items_in_batch
+    return (total + 0.01 * logits.logsumexp(-1).square().sum()) / (num_items_in_batch or len(logits))
 
 
 @on_ranks(2, timeout=240)
@@ -167,7 +168,9 @@ def test_sft_with_lora_gives_the_logs_and_the_adapter_of_zero(tmp_path):
     texts = [" ".join(f"w{n}" for n in row["input_ids"]) + " " for row in examples(21)]
     data = datasets.Dataset.from_list([{"text": text} for text in texts])
 
-    def run(stages, **changes):
+    routed = stored(tmp_path / "routed", build("mixtral", output_router_logits=True, num_local_experts=3))
+
+    def run(stages, base=base, given=(), targets="all-linear", **changes):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             trainer = (hf.SFTTrainer if stages else trl.SFTTrainer)(
@@ -178,7 +181,8 @@ def test_sft_with_lora_gives_the_logs_and_the_adapter_of_zero(tmp_path):
                 train_dataset=data,
                 eval_dataset=data.select(range(7)),
                 processing_class=tokenizer(),
-                peft_config=peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM"),
+                peft_config=peft.LoraConfig(r=4, target_modules=targets, task_type="CAUSAL_LM"),
+                **dict(given),
             )
             logs = trained(trainer)
         assert sum("mean_token_accuracy" in str(each.message) for each in caught) == (
@@ -195,7 +199,13 @@ def test_sft_with_lora_gives_the_logs_and_the_adapter_of_zero(tmp_path):
         )
 
     assert_same_runs(
-        {"padded": run, "packed": lambda stages: run(stages, packing=True, max_length=24, loss_type="dft")}
+        {
+            "padded": run,
+            "packed": partial(run, packing=True, max_length=24, loss_type="dft"),
+            "label smoothing": partial(run, loss_type="nll", label_smoothing_factor=0.2),
+            "compute_loss_func": partial(run, loss_type="nll", given={"compute_loss_func": z_loss}),
+            "router loss": partial(run, base=routed, targets=["q_proj", "v_proj"]),
+        }
     )
 
 

@@ -4,12 +4,14 @@ Only the last stage gets past the model's call, so no collective may follow that
 """
 
 import copy
+import inspect
 from collections.abc import Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 import transformers
+from transformers.trainer_pt_utils import LabelSmoother
 
 from zero_ext.pipe.chunked_loss import CrossEntropyLoss
 from zero_ext.pipe.loss import IGNORED, Outcome
@@ -18,6 +20,7 @@ from zero_ext.trainer.losses import ChunkedLabelSmoother, mean_over, next_tokens
 NUM_ITEMS = "num_items_in_batch"  # the key under which a micro-batch carries the Trainer's count of targets
 
 Batch = dict[str, Any]
+_SMOOTHER_COUNTS = NUM_ITEMS in inspect.signature(LabelSmoother.__call__).parameters  # from Transformers 5.15 on
 
 
 class TrainerObjective:
@@ -63,7 +66,8 @@ class SFTObjective(TrainerObjective):
         if settings.compute_loss_func is not None:
             loss = settings.compute_loss_func(outputs, labels, num_items_in_batch=num_items)
         elif settings.label_smoother is not None and settings.args.loss_type == "nll":
-            loss = settings.label_smoother(outputs, labels, shift_labels=True, num_items_in_batch=num_items)
+            counted = {NUM_ITEMS: num_items} if _SMOOTHER_COUNTS else {}
+            loss = settings.label_smoother(outputs, labels, shift_labels=True, **counted)
         else:
             loss = self._token_loss(outputs.logits, next_tokens(labels) if targets is None else targets, num_items)
             if settings.aux_loss_enabled:
