@@ -90,3 +90,18 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
     estimated = estimate(architecture_of(engine.module.model, layers), Batch(384, 192), Precision(4, 4), CPU)
     measured = engine.budget.costs[-1].blocks[-2]
     assert estimated.layers[-1].block.saved == pytest.approx(measured.saved, rel=0.25 if lora else 0.1)
+
+
+@on_ranks(2)
+def test_a_script_may_change_the_schedule_and_survive_a_failed_fetch():
+    def failing():
+        raise ValueError("on purpose")
+
+    engine, usual = (start(model_of(), schedule="1f1b", **budget) for budget in ({"memory_budget": "1GB"}, {}))
+    for schedule in ("1f1b", "zb1p"):  # the first fetch fails before anything is measured
+        engine.set_schedule(schedule)
+        with pytest.raises((ValueError, zero_ext.PipelineStepError), match="on purpose"):
+            engine.train_batch(failing)
+        assert train(engine, 16) == pytest.approx(train(usual, 16), rel=1e-4)
+        assert engine.schedule_name == engine.budget.plan.mode.schedule == schedule
+    assert engine.global_steps == 2

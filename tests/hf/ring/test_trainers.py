@@ -5,7 +5,7 @@ import torch
 
 import zero_ext
 from tests.harness import on_ranks
-from tests.hf.pretrained import build, examples, padded, stored, tokenizer
+from tests.hf.pretrained import build, examples, in_files, padded, stored, tokenizer, with_lora
 from tests.hf.ring.test_training import t5
 from tests.hf.test_trainer import arguments, trainer_of
 from zero_ext import hf
@@ -159,3 +159,21 @@ def test_predict_with_generate(tmp_path):
     expected = predictions(None)
     zero_ext.install()
     assert predictions(2) == expected and len(expected) == 8
+
+
+@on_ranks(2)
+def test_a_stock_trainer_saves_an_adapter_below_zero_3(tmp_path):
+    import transformers
+
+    def saved(stages):
+        model = with_lora(build(), modules_to_save=["lm_head"])
+        trainer = trainer_of(tmp_path, stages, lambda: model, kind=transformers.Trainer, max_steps=2, optim="sgd")
+        trainer.train()
+        trainer.save_model(folder := tmp_path / f"saved{stages}")
+        torch.distributed.barrier()
+        return in_files(folder)
+
+    expected = saved(None)
+    assert all(tensor.any() for tensor in expected.values())  # half of them start as zeros
+    zero_ext.install()
+    torch.testing.assert_close(saved(2), expected, rtol=1e-3, atol=1e-8)

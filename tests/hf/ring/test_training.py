@@ -1,5 +1,7 @@
 """An ordinary loop of engine(...), engine.backward and engine.step, against the whole model on every rank."""
 
+import argparse
+import json
 from functools import partial
 
 import pytest
@@ -295,3 +297,19 @@ def test_tensors_that_a_layer_keeps_for_its_next_call():
     engine, (first, second) = ring(with_memory(detaches=False)), own_batches()
     with pytest.raises(zero_ext.ZeroExtError, match="kept in an attribute from an earlier call"):
         engine.backward(engine(**first).loss + engine(**second).loss)
+
+
+@on_ranks(2)
+def test_a_config_from_the_command_line_with_a_monitor_and_weights_that_are_unfrozen(tmp_path):
+    monitor = {"csv_monitor": {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}}
+    (path := tmp_path / f"config{dist.get_rank()}.json").write_text(json.dumps(config_for(monitor)))
+    (model := llama()).model.layers.requires_grad_(False)
+    args = argparse.Namespace(deepspeed_config=str(path), local_rank=dist.get_rank())
+    engine = zero_ext.initialize(args=args, model=model, optimizer=sgd(model))[0]
+    losses = [sum(step_ring(engine, own_batches(step))[0]) / 2 for step in range(2)]
+    if dist.get_rank() == 0:
+        rows = (tmp_path / "job" / "Train_Samples_train_loss.csv").read_text().split()[1:]
+        assert [float(row.split(",")[1]) for row in rows] == pytest.approx(losses)
+    model.requires_grad_(True)
+    with pytest.raises(zero_ext.ZeroExtError, match="frozen at initialize and unfrozen later"):
+        step_ring(engine, own_batches())
