@@ -143,7 +143,7 @@ def test_strangers_are_not_heard_and_a_forked_child_keeps_no_socket():
     rank, group = dist.get_rank(), comm.world("a test")
     tcp = job._jobs[0]._tcp
     address = tuple(tcp._cards[rank]["address"])
-    group._message_link(1 - rank)
+    group._link("messages", 1 - rank)
     expected_caller = list(tcp._links)[-1]
     silent = [socket.create_connection(address) for _ in range(100)]
     with socket.create_connection(address, timeout=20) as stranger:

@@ -51,12 +51,17 @@ def allocations(action):
 
 def _on_accelerator(action):
     module, own = torch.get_device_module(device()), device()
-    module.synchronize(own)
+
+    def settled():
+        module.synchronize(own)
+        time.sleep(0.02)  # a backend's threads let go of a collective's tensors only when they next get to run
+        return module.memory_allocated(own)
+
+    before = settled()
     module.reset_peak_memory_stats(own)
-    before = module.memory_allocated(own)
     action()
-    module.synchronize(own)
-    return Allocations(module.max_memory_allocated(own) - before, module.memory_allocated(own) - before)
+    left = settled() - before
+    return Allocations(module.max_memory_allocated(own) - before, left)
 
 
 def _on_cpu(action):
