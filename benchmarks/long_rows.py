@@ -20,7 +20,7 @@ from benchmarks.measure import check_losses, on_gpu, take_turns, worst
 from benchmarks.meters import Footprint
 from benchmarks.pipeline import compare
 from benchmarks.suites import Row
-from zero_ext.config import parse_bytes
+from zero_ext.config.sizes import parse_bytes
 
 # The length is that at which the search starts, and at which tiles are timed.
 FULL, QUICK = Shape(layers=6, width=128, words=2048, length=1024), Shape(layers=6, width=64, words=512, length=256)

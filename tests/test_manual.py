@@ -8,7 +8,7 @@ import pytest
 
 from tests.harness import ROOT, on_ranks
 from zero_ext import cli
-from zero_ext.config import Settings, parse_section
+from zero_ext.config.settings import Settings, parse_section
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

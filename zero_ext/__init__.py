@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from zero_ext.errors import CheckpointError, ConfigError, ZeroExtError, ZeroExtWarning
     from zero_ext.gather import GatheredParameters, GatherError, iter_gathered
     from zero_ext.memory.hook import memory_stats, release_memory
-    from zero_ext.pipe.chunked_loss import CrossEntropyLoss
+    from zero_ext.pipe.chunked_loss.loss_fn import CrossEntropyLoss
     from zero_ext.pipe.data import SplitFetch, WholeBatch
     from zero_ext.pipe.engine import PipelineEngine
     from zero_ext.pipe.loss import LossSum
@@ -52,7 +52,7 @@ _HOMES = {
     "errors": ("CheckpointError", "ConfigError", "ZeroExtError", "ZeroExtWarning"),
     "gather": ("GatherError", "GatheredParameters", "iter_gathered"),
     "memory.hook": ("memory_stats", "release_memory"),
-    "pipe.chunked_loss": ("CrossEntropyLoss",),
+    "pipe.chunked_loss.loss_fn": ("CrossEntropyLoss",),
     "pipe.data": ("SplitFetch", "WholeBatch"),
     "pipe.engine": ("PipelineEngine",),
     "pipe.loss": ("LossSum",),

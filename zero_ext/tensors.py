@@ -1,4 +1,4 @@
-"""Finds tensors in nested values, and gets at their bytes."""
+"""What torch lacks a call for: finding tensors in nested values, getting at their bytes, and changing their class."""
 
 import ctypes
 import weakref
@@ -44,6 +44,19 @@ def broadcast_from(source: int, tensor: torch.Tensor, device: torch.device, grou
     dist.broadcast(value.view(-1).view(torch.uint8), source, group)
     if value.data_ptr() != tensor.data_ptr():
         tensor.data.copy_(value)
+
+
+def become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give the object ``tensor`` the data, graph and class of ``other``, so that all who hold it see the change.
+
+    It keeps its attributes and its hooks.
+    """
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    with torch._C.DisableTorchFunctionSubclass():
+        for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if (hooks := getattr(tensor, name)) is not None:
+                setattr(tensor, name, hooks)  # autograd learns of them when they are assigned
 
 
 def function_name(function: Any) -> str:

@@ -11,7 +11,8 @@ from deepspeed.launcher import multinode_runner, runner
 from tests.activation.test_ways_in import BASE, is_active, started
 from tests.harness import on_ranks
 from zero_ext import ConfigError, activation
-from zero_ext.config import Settings, effective_settings, parse_section, settings_in
+from zero_ext.config.settings import Settings, parse_section
+from zero_ext.config.source import effective_settings, settings_in
 
 SECTION = {"cache": {"every": 7, "gc_every": 3}, "watch": {"report_dir": "a b;$(touch x)'\"`"}}
 

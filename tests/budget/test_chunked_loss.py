@@ -10,7 +10,8 @@ from torch import nn
 
 import zero_ext
 from tests.harness import allocations
-from zero_ext.pipe.chunked_loss import ChunkedHead, CrossEntropyLoss
+from zero_ext.pipe.chunked_loss.head import ChunkedHead
+from zero_ext.pipe.chunked_loss.loss_fn import CrossEntropyLoss
 
 WIDTH, CLASSES = 16, 301
 

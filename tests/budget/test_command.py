@@ -19,7 +19,7 @@ from zero_ext import cli, hf
 from zero_ext.cli import plan as command
 from zero_ext.cli.plan.answer import config_of
 from zero_ext.cli.plan.ways import POOLED, RING, ZERO_3, Planner, Way
-from zero_ext.config import parse_section
+from zero_ext.config.settings import parse_section
 from zero_ext.hf.loading import read_whole
 from zero_ext.patching import overridden
 

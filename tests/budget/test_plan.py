@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from zero_ext.config import PipelineSettings, parse_bytes
+from zero_ext.config.settings import PipelineSettings
+from zero_ext.config.sizes import parse_bytes
 from zero_ext.pipe.budget.planner import report, search
 from zero_ext.pipe.budget.planner.costs import Block, Ladder, Link, StageCost
 from zero_ext.pipe.budget.planner.layouts import Layout, Layouts

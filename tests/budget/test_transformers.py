@@ -9,7 +9,7 @@ import zero_ext
 from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.hf.budget import architecture_of
 from zero_ext.hf.split.checks import parse
 from zero_ext.pipe.budget.estimate import CPU, Batch, Precision, estimate

@@ -12,7 +12,7 @@ from tests.harness import run_ranks
 from zero_ext import comm
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.comm import connections, job, rounds
-from zero_ext.config import Settings
+from zero_ext.config.settings import Settings
 
 
 class CountingStore:

@@ -4,7 +4,8 @@ import json
 import pytest
 
 from zero_ext import ConfigError, ZeroExtWarning
-from zero_ext.config import Settings, parse_section, read_config, settings_in
+from zero_ext.config.settings import Settings, parse_section
+from zero_ext.config.source import read_config, settings_in
 
 
 @pytest.mark.parametrize("section", [{}, True])

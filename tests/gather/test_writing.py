@@ -32,7 +32,7 @@ from tests.gather.support import (
 )
 from tests.harness import allocations, device, on_ranks
 from zero_ext import GatheredParameters, ZeroExtWarning, gather
-from zero_ext.config import GatherSettings
+from zero_ext.config.settings import GatherSettings
 from zero_ext.gather import GatherError
 
 OFFLOAD = {"offload_optimizer": CPU, "offload_param": CPU}

@@ -7,7 +7,7 @@ import torch
 from tests.harness import ROOT, on_ranks
 from tests.memory.engines import batches, build, plugin_warnings, train
 from zero_ext import memory_stats
-from zero_ext.config import Settings, parse_section
+from zero_ext.config.settings import Settings, parse_section
 
 TEXT = (ROOT / "docs" / "memory.md").read_text()
 

@@ -35,7 +35,7 @@ from tests.memory.engines import (
     train_pipeline,
 )
 from tests.memory.scripted import GIB, ScriptedDevice
-from zero_ext.config import parse_section
+from zero_ext.config.settings import parse_section
 from zero_ext.memory import allocators, cache
 from zero_ext.memory.host import Headroom, HostMemory, resident_bytes
 

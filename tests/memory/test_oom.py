@@ -58,7 +58,7 @@ def test_what_is_held_is_logged_once_and_the_same_error_comes_through(phase):
 
 @on_ranks(1)
 def test_open_gathers_are_listed_with_their_call_sites_and_the_report_file_gets_it():
-    from zero_ext.memory.report import read_runs
+    from zero_ext.memory.report.reader import read_runs
 
     engine = build({"watch": True}, 3)
     engine.module.head.register_forward_hook(Greedy())

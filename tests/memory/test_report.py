@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 from zero_ext.cli import report
 from zero_ext.errors import ZeroExtError
 from zero_ext.memory.records import RecordFile
-from zero_ext.memory.report import read_runs, render_page, render_summary
+from zero_ext.memory.report.page import render_page
+from zero_ext.memory.report.reader import read_runs
+from zero_ext.memory.report.summary import render_summary
 
 MIB = 2**20
 FINDING = "rank 1 grows 1.0 MiB a step: train.history (list) holds 35 tensors."

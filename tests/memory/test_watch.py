@@ -210,7 +210,7 @@ def test_training_and_the_watch_go_on_when_the_file_cannot_be_written(trouble):
 
 @on_ranks(1)
 def test_the_file_resumes_after_a_write_was_cut_short():
-    from zero_ext.memory.report import read_runs
+    from zero_ext.memory.report.reader import read_runs
 
     engine = build(WATCH)
     train(engine, 3)

@@ -9,7 +9,7 @@ import inspect
 import json
 
 from zero_ext import cli
-from zero_ext.config import Settings
+from zero_ext.config.settings import Settings
 
 _ROOT = """
     CheckpointError ConfigError CrossEntropyLoss GatheredParameters LossSum PipelineEngine PipelineEngine.train_batch

@@ -8,7 +8,7 @@ import pytest
 
 import zero_ext
 from tests.released_api import listing
-from zero_ext.config import parse_section
+from zero_ext.config.settings import parse_section
 
 RELEASED = json.loads(Path(__file__).with_name("0.1.0.json").read_text())
 

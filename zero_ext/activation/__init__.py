@@ -14,7 +14,8 @@ from typing import Any
 
 from zero_ext._startup import ZeroExtFinder
 from zero_ext.activation.launcher import forward_variable
-from zero_ext.config import SECTION, VARIABLE, Settings, read_config, settings_in
+from zero_ext.config.settings import Settings
+from zero_ext.config.source import SECTION, VARIABLE, read_config, settings_in
 from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import Patches
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from zero_ext.config import VARIABLE, shell_safe
+from zero_ext.config.source import VARIABLE, shell_safe
 from zero_ext.patching import Patches
 
 

@@ -16,7 +16,7 @@ from zero_ext.activation import grids, splitting
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.checkpoint import methods as checkpoint_methods
 from zero_ext.comm import subgroups
-from zero_ext.config import Settings
+from zero_ext.config.settings import Settings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.frozen import refuse_unfreezing
 from zero_ext.hf import entry as hf_entry

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from deepspeed.pipe import PipelineModule
 
 from zero_ext import hf
-from zero_ext.config import Settings
+from zero_ext.config.settings import Settings
 from zero_ext.errors import ConfigError
 from zero_ext.hf import entry
 from zero_ext.memory import steps

@@ -19,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 
 import zero_ext
 from zero_ext import comm
-from zero_ext.config import Settings
+from zero_ext.config.settings import Settings
 from zero_ext.errors import ConfigError
 from zero_ext.wording import named_ranks
 

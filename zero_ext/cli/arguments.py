@@ -2,7 +2,7 @@
 
 import argparse
 
-from zero_ext.config import parse_bytes
+from zero_ext.config.sizes import parse_bytes
 
 
 def count(text: str) -> int:

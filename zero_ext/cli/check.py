@@ -5,7 +5,8 @@ import json
 import sys
 
 from zero_ext.cli.arguments import count
-from zero_ext.config import SECTION, VARIABLE, near_misses, parse_section, read_config, settings_from_environment
+from zero_ext.config.settings import parse_section
+from zero_ext.config.source import SECTION, VARIABLE, near_misses, read_config, settings_from_environment
 from zero_ext.errors import ConfigError
 
 

@@ -20,7 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from zero_ext.memory.report import read_runs, render_page, render_summary
+    from zero_ext.memory.report.page import render_page
+    from zero_ext.memory.report.reader import read_runs
+    from zero_ext.memory.report.summary import render_summary
 
     runs = read_runs(args.place)
     number = len(runs) if args.run_number is None else args.run_number

@@ -1,7 +1,7 @@
 """Gathers of ZeRO-3 parameters that are transactions: all ranks commit and release together, or none commits."""
 
 from zero_ext import compat
-from zero_ext.config import GatherSettings
+from zero_ext.config.settings import GatherSettings
 from zero_ext.gather import options
 from zero_ext.gather.context import GatheredParameters
 from zero_ext.gather.reports import GatherError

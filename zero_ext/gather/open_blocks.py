@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from zero_ext import holdings
-from zero_ext.config import format_bytes
+from zero_ext.config.sizes import format_bytes
 from zero_ext.gather import buckets, commit
 from zero_ext.gather.gathered_params import GatheredParam
 from zero_ext.gather.reports import CallSite, warn_once

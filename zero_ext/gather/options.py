@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from zero_ext.config import GatherSettings, parse_section
+from zero_ext.config.settings import GatherSettings, parse_section
 
 _defaults = GatherSettings()
 

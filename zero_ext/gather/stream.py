@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from zero_ext.config import GatherSettings
+from zero_ext.config.settings import GatherSettings
 from zero_ext.config.sizes import size_argument
 from zero_ext.gather import arguments, options, reports, shard_groups, spread
 from zero_ext.gather.transaction import Transaction

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import holdings
-from zero_ext.config import GatherSettings
+from zero_ext.config.settings import GatherSettings
 from zero_ext.gather import commit, engine_calls, gathered_params, open_blocks, reports, undeclared, write_check
 from zero_ext.gather.gathered_params import GatheredParam
 from zero_ext.gather.open_blocks import OpenBlock, Pause

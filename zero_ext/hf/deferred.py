@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from zero_ext.hf.swapping import become
+from zero_ext.tensors import become
 
 aten = torch.ops.aten
 # DoRA looks at each weight once. A model that is being run should not go to its files for every token.

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from zero_ext.config import PipelineSettings, Settings
+from zero_ext.config.settings import PipelineSettings, Settings
 from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.plan.schedules import RING

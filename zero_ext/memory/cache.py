@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from zero_ext.config import CacheSettings
+from zero_ext.config.settings import CacheSettings
 from zero_ext.errors import warn
 from zero_ext.memory.allocators import NAMES, Allocator
 from zero_ext.memory.background_vote import BackgroundVote

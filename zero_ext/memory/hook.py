@@ -9,7 +9,7 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from zero_ext import holdings
-from zero_ext.config import CacheSettings, Settings
+from zero_ext.config.settings import CacheSettings, Settings
 from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError, warn
 from zero_ext.memory import allocators, cache, inventory, lifetime, oom, steps

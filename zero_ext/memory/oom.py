@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import holdings
-from zero_ext.config import format_bytes
+from zero_ext.config.sizes import format_bytes
 from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.memory import allocators, inventory

@@ -7,7 +7,7 @@ from typing import Any
 import deepspeed
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import overridden
 from zero_ext.pipe import customisations, experts, stock, support

@@ -12,7 +12,7 @@ from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.torch_autocast import autocast_if_enabled
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings, parse_section
+from zero_ext.config.settings import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError
 from zero_ext.frozen import FrozenParameters
 from zero_ext.patching import overridden

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from zero_ext import compat
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.optim import zero_init
 from zero_ext.pipe.plan import schedules

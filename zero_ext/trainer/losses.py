@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from transformers.trainer_pt_utils import LabelSmoother
 
-from zero_ext.pipe.chunked_loss import CrossEntropyLoss
+from zero_ext.pipe.chunked_loss.loss_fn import CrossEntropyLoss
 from zero_ext.pipe.loss import IGNORED
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import transformers
 from transformers.trainer_pt_utils import LabelSmoother
 
-from zero_ext.pipe.chunked_loss import CrossEntropyLoss
+from zero_ext.pipe.chunked_loss.loss_fn import CrossEntropyLoss
 from zero_ext.pipe.loss import IGNORED, Outcome
 from zero_ext.trainer.losses import ChunkedLabelSmoother, mean_over, next_tokens
 

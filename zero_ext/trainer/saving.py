@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from zero_ext import patching
-from zero_ext.config import parse_bytes
+from zero_ext.config.sizes import parse_bytes
 from zero_ext.hf import saving, weights
 from zero_ext.safetensors_io import DEFAULT_SHARD_SIZE
 

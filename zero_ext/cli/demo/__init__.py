@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from zero_ext.cli.arguments import count
-from zero_ext.config import format_bytes
+from zero_ext.config.sizes import format_bytes
 from zero_ext.errors import ZeroExtError
 from zero_ext.wording import table
 

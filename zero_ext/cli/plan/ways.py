@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf.budget import architecture_of
 from zero_ext.hf.split.anatomy import Anatomy

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.hf.deferred import Deferred

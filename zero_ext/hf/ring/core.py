@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatherError
 from zero_ext.hf.ring.serving import OwnLayer

@@ -19,7 +19,7 @@ from zero_ext.hf.ring.budget import ledger
 from zero_ext.hf.ring.calls import Ring
 from zero_ext.hf.ring.core import RingCore
 from zero_ext.patching import patches_of
-from zero_ext.pipe.chunked_loss import ChunkedHead
+from zero_ext.pipe.chunked_loss.head import ChunkedHead
 from zero_ext.pipe.optim.gradients import WholeGradients
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
 

@@ -13,15 +13,15 @@ from torch import nn
 from zero_ext import comm
 from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved.optimizer import Storage
-from zero_ext.config import GatherSettings
+from zero_ext.config.settings import GatherSettings
 from zero_ext.gather import GatheredParameters, GatherError, arguments, commit, reports, spread, undeclared
 from zero_ext.gather.rounding import Change
 from zero_ext.gather.write_check import WriteCheck, largest_change
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.hf.ring.engine import RingEngine
 from zero_ext.hf.split import absent
-from zero_ext.hf.swapping import become
 from zero_ext.patching import patches_of
+from zero_ext.tensors import become
 from zero_ext.zero3.params import OwnShards, is_sharded
 
 _CALL = "GatheredParameters under the ring"

@@ -10,8 +10,7 @@ from torch.utils import _pytree as pytree
 
 from zero_ext import quantized
 from zero_ext.hf.split.anatomy import SplitError
-from zero_ext.hf.swapping import become
-from zero_ext.tensors import function_name
+from zero_ext.tensors import become, function_name
 
 # What may be asked of a tensor without reading it.
 _ABOUT_DEVICE = {"device", "get_device", "is_cpu", "is_cuda", "is_xpu", "is_mps", "is_meta"}

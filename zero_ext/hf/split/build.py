@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf import budget
 from zero_ext.hf.split import checks, earlier, to_device

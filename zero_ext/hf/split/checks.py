@@ -12,7 +12,7 @@ import transformers
 from deepspeed.runtime.config import DeepSpeedConfig
 
 from zero_ext import comm, quantized
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.hf import quantizing
 from zero_ext.hf.pieces import base_of, within

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext.errors import ConfigError
-from zero_ext.hf.swapping import become
+from zero_ext.tensors import become
 from zero_ext.zero3.storage import plain_shard
 
 

@@ -19,7 +19,7 @@ from zero_ext.hf.split.objectives import no_loss
 from zero_ext.hf.split.ownership import Ownership
 from zero_ext.hf.split.showing import shown
 from zero_ext.patching import overridden
-from zero_ext.pipe.chunked_loss import ChunkedHead
+from zero_ext.pipe.chunked_loss.head import ChunkedHead
 from zero_ext.pipe.loss import Objective, Outcome
 from zero_ext.pipe.runtime.recompute import as_switched_now
 from zero_ext.pipe.runtime.snapshot import Snapshot

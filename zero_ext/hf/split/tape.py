@@ -19,7 +19,7 @@ from zero_ext.hf.split import values
 from zero_ext.hf.split.absent import UNFORESEEN, StandIn
 from zero_ext.hf.split.anatomy import SplitError
 from zero_ext.hf.split.values import Arguments
-from zero_ext.hf.swapping import become
+from zero_ext.tensors import become
 
 
 @dataclass(eq=False)

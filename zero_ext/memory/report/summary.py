@@ -3,7 +3,7 @@
 from collections import Counter
 
 from zero_ext import wording
-from zero_ext.config import format_bytes
+from zero_ext.config.sizes import format_bytes
 from zero_ext.memory.report.reader import FIGURES, Event, Rank, Run
 
 _MOST_REASONS = 4

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from zero_ext.config import format_bytes
+from zero_ext.config.sizes import format_bytes
 from zero_ext.memory.watch.blame import Holder
 from zero_ext.memory.watch.paths import Path, Role
 

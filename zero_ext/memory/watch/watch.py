@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.config import WatchSettings
+from zero_ext.config.settings import WatchSettings
 from zero_ext.engine_view import Engine
 from zero_ext.errors import warn
 from zero_ext.memory.inventory import graph_count

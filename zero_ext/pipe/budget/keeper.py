@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics

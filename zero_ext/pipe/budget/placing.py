@@ -6,7 +6,7 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
-from zero_ext.config import PipelineSettings
+from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
