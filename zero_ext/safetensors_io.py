@@ -8,6 +8,7 @@ import json
 import os
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from types import TracebackType
 from typing import Any, BinaryIO
@@ -72,6 +73,7 @@ class ShardedWriter:
         self._displaced = ADAPTER if stem != ADAPTER else None if onto_base else "model"
         self._shards: list[_Shard] = []
         self._shard_of: dict[str, int] = {}
+        self.sizes: Counter[torch.dtype] = Counter()  # the bytes that have been added
 
     def __enter__(self) -> "ShardedWriter":
         self._staging = Staging(self.folder)
@@ -91,6 +93,11 @@ class ShardedWriter:
             self._start_shard()
         self._shards[-1].add(name, tensor.detach())
         self._shard_of[name] = len(self._shards) - 1
+        self.sizes[tensor.dtype] += tensor.nbytes
+
+    @property
+    def usual_dtype(self) -> torch.dtype:
+        return next((kind for kind, _ in self.sizes.most_common() if kind.is_floating_point), torch.float32)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -116,7 +123,7 @@ class ShardedWriter:
         if count == 1:
             return
         index = {
-            "metadata": {"total_size": sum(shard.size for shard in self._shards)},
+            "metadata": {"total_size": self.sizes.total()},
             "weight_map": {name: names[number] for name, number in sorted(self._shard_of.items())},
         }
         (self.staging / f"{single}.index.json").write_text(json.dumps(index, indent=2) + "\n")

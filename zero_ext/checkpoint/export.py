@@ -2,7 +2,6 @@
 
 import pickle
 import re
-from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -55,11 +54,12 @@ def export(
     size = 0
     for place, tensors in parts.items():
         with naming_file("write", out), ShardedWriter(target / place, *layout) as writer:
-            sizes = _write(tensors, files, dtype, writer)
+            for name, source in tensors.items():
+                is_float = all(piece.is_floating_point() for piece in source.all_pieces())
+                writer.add(name, source.read(files, dtype if is_float else None))
             if adapters or pretrained.has_config(home):
-                usual = max(sizes, key=lambda kind: (kind.is_floating_point, sizes[kind]))
-                pretrained.describe(home / place, writer.staging, usual)
-        size += sizes.total()
+                pretrained.describe(home / place, writer.staging, writer.usual_dtype)
+        size += writer.sizes.total()
     return Exported(files.folder, sum(map(len, parts.values())), size, [name for name in sources if name not in model])
 
 
@@ -88,20 +88,6 @@ def _sources(files: Files) -> dict[str, SavedTensor | None]:
     if not any(sources.values()):
         raise CheckpointError(f"{files.folder} holds no weights.")
     return sources
-
-
-def _write(
-    tensors: dict[str, SavedTensor], files: Files, dtype: torch.dtype | None, writer: ShardedWriter
-) -> Counter[torch.dtype]:
-    """Returns the bytes that were written of each type."""
-    sizes: Counter[torch.dtype] = Counter()
-    for name, source in tensors.items():
-        is_float = all(piece.is_floating_point() for piece in source.all_pieces())
-        tensor = source.read(files, dtype if is_float else None)
-        writer.add(name, tensor)
-        sizes[tensor.dtype] += tensor.nbytes
-        del tensor
-    return sizes
 
 
 def _source(model: SavedModel, name: str) -> SavedTensor | None:

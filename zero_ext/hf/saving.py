@@ -58,17 +58,16 @@ def save(
     model = stream.model
 
     def write(batches: Iterator[Batch], open_writer: Callable[[], ShardedWriter], describe: Describe) -> None:
-        bytes_of: dict[torch.dtype, int] = {}
         with ExitStack() as stack:
             with stream.together():
                 writer = stack.enter_context(open_writer()) if writes else None
             for batch in batches:
                 with stream.together():
                     while writer and batch:
-                        _add(writer, *batch.pop(0), bytes_of)
+                        writer.add(*batch.pop(0))
             with stream.together():
                 if writer:
-                    describe(writer.staging, max(bytes_of, key=bytes_of.__getitem__, default=torch.float32))
+                    describe(writer.staging, writer.usual_dtype)
                     if writer.folder == folder:
                         add_files(writer.staging)
                     stack.close()
@@ -93,12 +92,6 @@ def _adapter_writer(folder: Path, model: Any, name: str) -> ShardedWriter:
             "model. Save it to another folder."
         )
     return ShardedWriter(folder, None, ADAPTER, folder.resolve() in {Path(base).resolve() for base in bases})
-
-
-def _add(writer: ShardedWriter, name: str, tensor: torch.Tensor, bytes_of: dict[torch.dtype, int]) -> None:
-    writer.add(name, tensor)
-    if tensor.is_floating_point():
-        bytes_of[tensor.dtype] = bytes_of.get(tensor.dtype, 0) + tensor.nbytes
 
 
 def _model_config(model: Any, tied: bool) -> Describe:
