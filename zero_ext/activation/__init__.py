@@ -100,15 +100,14 @@ def _watched_initialize(stock: Callable[..., Any], /, *args: Any, **kwargs: Any)
 def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args: tuple, kwargs: dict[str, Any]) -> Any:
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     from_command_line = (getattr(given.get("args"), name, None) for name in ("deepscale_config", "deepspeed_config"))
-    config = _read([given.get("config"), given.get("config_params"), *from_command_line], without_section)
-    settings = _settings(config, without_section)
+    config, settings = _read([given.get("config"), given.get("config_params"), *from_command_line], without_section)
     _initializing.append(None)
     try:
         if settings is not None:
             from zero_ext.activation import parts, splitting
 
-            results = parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config or {})
-            return splitting.for_the_script(results, given, config or {})
+            results = parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config)
+            return splitting.for_the_script(results, given, config)
         if without_section is WithoutSection.STOCK_WITH_WARNING:
             warn(
                 f'the config that reached DeepSpeed has no "{SECTION}" section, so this engine is stock. Add '
@@ -138,8 +137,7 @@ def _watched_engine(stock: Callable[..., Any], engine: Any, /, *args: Any, **kwa
 def _watched_sharding(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     """``from_pretrained`` gathers long before ``initialize``, but after ``zero.Init`` has seen the config."""
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
-    config = _read([given.get("config"), given.get("config_dict_or_path")], _without_section)
-    settings = _settings(config, _without_section)
+    _, settings = _read([given.get("config"), given.get("config_dict_or_path")], _without_section)
     stock(*args, **kwargs)
     if settings is not None:
         from zero_ext.activation import parts
@@ -147,16 +145,13 @@ def _watched_sharding(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -
         parts.begin_sharding(given["self"], settings)
 
 
-def _read(candidates: list[Any], without_section: WithoutSection) -> Mapping[str, Any] | None:
+def _read(candidates: list[Any], without_section: WithoutSection) -> tuple[Mapping[str, Any], Settings | None]:
+    """The first config that is given, and the plugin's settings for it."""
+    takes_defaults = without_section is WithoutSection.DEFAULTS
     try:
-        return read_config(next((candidate for candidate in candidates if candidate is not None), {}))
+        config = read_config(next((candidate for candidate in candidates if candidate is not None), {}))
     except ConfigError:
-        if without_section is WithoutSection.DEFAULTS:
+        if takes_defaults:
             raise
-        return None  # nobody is known to want the plugin, so the error is DeepSpeed's to raise
-
-
-def _settings(config: Mapping[str, Any] | None, without_section: WithoutSection) -> Settings | None:
-    if config is None:
-        return None
-    return settings_in(config) or (Settings() if without_section is WithoutSection.DEFAULTS else None)
+        return {}, None  # nobody is known to want the plugin, so the error is DeepSpeed's to raise
+    return config, settings_in(config) or (Settings() if takes_defaults else None)

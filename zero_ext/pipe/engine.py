@@ -163,7 +163,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             step = self._step(
                 False, self._feed(data_iter, num_micro_batches, self.batch_fn), objective, losses, interrupt
             )
-            result, logits = self._run(step, _mean_loss, shares=shared)
+            result, logits = self._run(step, lambda own, mean: mean.loss(), shares=shared)
         checkpointing.reset()
         reporting.after_evaluation(self, result if compute_loss else None)
         return (result, logits) if return_logits else result
@@ -222,11 +222,14 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
         step = self._step(True, feed, objective, losses, interrupt)
         with nullcontext(lambda: None) if self.budget is None else self.budget.checking(self) as after_passes:
             with self._tied_hooks.watching(weight for weight, _ in tied_across_ranks(self)):
-                summary, _ = self._run(step, functools.partial(self._summary, losses), shares=True)
+                (own, mean, additional, factor), _ = self._run(step, functools.partial(self._summary, losses), True)
             after_passes()
 
             self.clock.begin(Activity.REDUCTION, self.stages[0].index, None)
-            factor = step.gradients.finish(self._publish_loss(*summary))
+            self.agg_train_loss = mean.to(self.device)
+            self.dp_group_loss = self.agg_train_loss.clone() if own is None else own.to(self.device)
+            self.agg_additional_losses = OrderedDict(additional) if additional else None
+            factor = step.gradients.finish(factor)
             self.clock.begin(Activity.OPTIMIZER, self.stages[0].index, None)
             self.global_samples += (num_micro_batches - self.micro_batches) * self.micro_batch_size * self.dp_world_size
             with norm.whole_model_norm(self, factor), step.gradients.around_update():
@@ -241,15 +244,9 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
             self._consensus.raise_on_all(errors)
 
     def _summary(self, losses: LossAccumulator, own: Means, mean: Means) -> tuple[Any, ...]:
-        """The arguments of ``_publish_loss``. The last is the factor that a ``LossSum``'s gradients still lack."""
+        """This replica's loss, all replicas' losses, and the factor that a ``LossSum``'s gradients still lack."""
         factor = 1.0 if mean.targets is None else 1 / (losses.scale * (mean.targets.item() or 1))
         return own.loss() if self.is_data_parallel else None, mean.loss(), mean.additional, factor
-
-    def _publish_loss(self, own_loss: Any, loss: torch.Tensor, additional: Any, factor: float) -> float:
-        self.agg_train_loss = loss.to(self.device)
-        self.dp_group_loss = self.agg_train_loss.clone() if own_loss is None else own_loss.to(self.device)
-        self.agg_additional_losses = OrderedDict(additional) if additional else None
-        return factor
 
     def _typical_count(self, count: float) -> float:
         """Of the largest first micro-batch on any replica. One without targets gives way to the batch size."""
@@ -370,7 +367,3 @@ class DualPipeVEngine(PipelineEngine, stock.DualPipeVEngine):
         with overridden(self, is_last_stage=functools.partial(stock.PipelineEngine.is_last_stage, self)):
             self._active_phase = None
             super().__init__(*args, **kwargs)
-
-
-def _mean_loss(own: Means, mean: Means) -> Any:
-    return mean.loss()

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from zero_ext import comm
 from zero_ext.pipe.engine import PipelineEngine
 from zero_ext.pipe.loss import Objective
-from zero_ext.pipe.runtime import boundary, wire
+from zero_ext.pipe.runtime import wire
 from zero_ext.trainer.objectives import NUM_ITEMS, Batch
 
 _PURPOSE = "pooling the Trainer's batches"
@@ -61,7 +61,7 @@ class Pool:
         for rank in ranks:
             if rank != self._last:
                 self._send(messages.pop(0), rank)
-        return self._unpacked(own)
+        return wire.unpack_value(own, self._engine.device)
 
     def _pooled(self) -> tuple[Iterator[Batch], int]:
         """The batches of all ranks in their order, which only the first stage's rank gets, and their number."""
@@ -77,11 +77,7 @@ class Pool:
         return iter(batches), sum(map(int, counts))
 
     def _packed(self, value: Any, what: str) -> wire.PackedMessage:
-        description, tensors = boundary.take_apart(value, "The Trainer", what)
-        return wire.pack(wire.StageIO(description, tensors, []), self._engine.device, None, "The Trainer")
-
-    def _unpacked(self, message: wire.PackedMessage) -> Any:
-        return boundary.put_together(*wire.unpack(message, self._engine.device, None)[:2])
+        return wire.pack_value(value, self._engine.device, "The Trainer", what)
 
     def _send(self, message: wire.PackedMessage, rank: int) -> None:
         self._side.send(wire.head_of(message), rank)
@@ -91,7 +87,7 @@ class Pool:
         sizes, header = wire.read_head(self._side.recv(rank))
         buffers = [torch.empty(size, dtype=torch.uint8, device=self._engine.device) for size in sizes]
         self._transfer(dist.irecv, buffers, rank)
-        return self._unpacked(wire.PackedMessage(header, buffers))
+        return wire.unpack_value(wire.PackedMessage(header, buffers), self._engine.device)
 
     def _transfer(self, operation: Any, buffers: list[torch.Tensor], rank: int) -> None:
         operations = [dist.P2POp(operation, buffer, rank, self._group) for buffer in buffers]

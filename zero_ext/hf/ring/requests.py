@@ -78,7 +78,7 @@ class Request:
             if kind == "given":
                 return outputs[number]
             handle = None if number is None else cache.Handle(self._store, self._owner, number)
-            return cache.Kept.of(shape, wire.dtype_named(dtype), device, handle)
+            return cache.Kept.of(shape, getattr(torch, dtype), device, handle)
 
         for position, number in rebound:
             kept = arguments.objects[position]

@@ -86,7 +86,7 @@ class Server:
                 tensors[index] = self.received.setdefault((caller, *key), tensors[index]).detach()
         own_state, graph, layer = messages.random_state(self._device), StageGraph(), self._layers[number]
         messages.set_random_state(random_state, self._device)
-        dtype = wire.dtype_named(autocast) if autocast else None
+        dtype = getattr(torch, autocast) if autocast else None
         try:
             with torch.set_grad_enabled(tracks), torch.autocast(self._device.type, dtype, bool(autocast)):
                 inputs = graph.begin(StageIO(None, tensors, request.needs_gradient))
@@ -159,7 +159,7 @@ class _Tensors:
         if kind == "given":
             return self._inputs[key]
         if key not in self.from_cache and kind == "absent":
-            self.from_cache[key] = cache.Kept.of(first, wire.dtype_named(second), self._device, None)
+            self.from_cache[key] = cache.Kept.of(first, getattr(torch, second), self._device, None)
         elif key not in self.from_cache:
             operations = values.decode(second, values.Arguments(), self.decode, self._device)
             self.from_cache[key] = self._store.fetch(first, operations)

@@ -76,9 +76,7 @@ def _call_with_labels(model: Any, trial: "_Trial", batch: dict[str, torch.Tensor
 def _batch(base: Any, length: int, device: torch.device) -> dict[str, torch.Tensor]:
     if base.main_input_name != "input_ids":
         raise SplitError(f"It takes {base.main_input_name}, and only models that take input_ids are split.")
-    named = inspect.signature(base.forward).parameters
-    vocabulary = getattr(base.config.get_text_config(), "vocab_size", None) or 64
-    batch = text_batch(length, device, vocabulary, "token_type_ids" in named)
+    batch = text_batch(base, length, device, "token_type_ids" in inspect.signature(base.forward).parameters)
     del batch["labels"]
     if getattr(base.config, "is_encoder_decoder", False):
         batch["decoder_input_ids"] = batch["input_ids"].clone()

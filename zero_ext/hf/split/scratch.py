@@ -99,8 +99,9 @@ def _filled(size: int, dtype: torch.dtype, device: torch.device, noise: torch.Te
     return buffer
 
 
-def text_batch(length: int, device: torch.device, vocabulary: int, token_types: bool) -> dict[str, torch.Tensor]:
+def text_batch(base: Any, length: int, device: torch.device, token_types: bool) -> dict[str, torch.Tensor]:
     """Two rows of plain tokens, one of them padded."""
+    vocabulary = getattr(base.config.get_text_config(), "vocab_size", None) or 64
     ids = (torch.arange(2 * length, device=device).view(2, length) * 7 + length) % max(min(vocabulary, 64) - 3, 1) + 3
     mask = torch.ones_like(ids)
     mask[1, -2:] = 0

@@ -54,8 +54,7 @@ class Survey:
 
     def _explore(self, token_types: bool) -> None:
         anatomy = self._copy()
-        vocabulary = getattr(anatomy.base.config.get_text_config(), "vocab_size", None) or 64
-        self._batches = [text_batch(length, self._device, vocabulary, token_types) for length in _LENGTHS]
+        self._batches = [text_batch(anatomy.base, length, self._device, token_types) for length in _LENGTHS]
         self._watch(anatomy, len(anatomy.layers), evaluate=False)
         if not anatomy.layer_numbers.keys() <= self.calls.keys():
             # LayerDrop skips layers in training, and layers that attend to images skip plain text.

@@ -171,14 +171,11 @@ def share(value: Any, source: int, pipeline: Any, group: Any, device: torch.devi
         return value
     is_source, head, buffers = dist.get_rank() == source, b"", []
     if is_source:
-        packed = wire.pack(wire.StageIO(*boundary.take_apart(value, _OWNER), []), device, None, _OWNER)
+        packed = wire.pack_value(value, device, _OWNER)
         head, buffers = wire.head_of(packed), packed.buffers
     sizes, header = wire.read_head(pipeline.broadcast(head, source))
     if sizes:
         flat = torch.cat(buffers) if is_source else torch.empty(sum(sizes), dtype=torch.uint8, device=device)
         dist.broadcast(flat, source, group)
         buffers = [part.clone() for part in flat.split(sizes)]
-    if is_source:
-        return value
-    description, tensors, _ = wire.unpack(wire.PackedMessage(header, buffers), device, None)
-    return boundary.put_together(description, tensors)
+    return value if is_source else wire.unpack_value(wire.PackedMessage(header, buffers), device)

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from zero_ext.pipe.runtime.boundary import BoundaryError
+from zero_ext.pipe.runtime import boundary
 from zero_ext.tensors import host_memory
 
 # Small tensors in host memory travel in the header. That saves a message, and a trip through the device.
 INLINE_BYTES = 65_536
 _MAX_TEXT_BYTES = 65_000
 _WHOLE, _SHARED, _INLINE = range(3)
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)}
 
 
 class StageIO(NamedTuple):
@@ -42,16 +41,8 @@ def read_head(head: bytes) -> tuple[tuple[int, ...], bytes]:
     return struct.unpack_from(f"<{count}q", head, 4), head[4 + 8 * count :]
 
 
-def encode(value: Any) -> bytes:
-    return json.dumps(value, separators=(",", ":")).encode()
-
-
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def dtype_named(name: str) -> torch.dtype:
-    return _DTYPES[name]
 
 
 def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> PackedMessage:
@@ -75,9 +66,9 @@ def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> Packe
             route = _WHOLE
             buffers.append(_flat(tensor.to(device)).view(torch.uint8))
         layouts.append([name_of(tensor.dtype), tensor.shape, tensor.is_cpu, route])
-    text = encode([values.description, layouts, values.needs_gradient])
+    text = json.dumps([values.description, layouts, values.needs_gradient], separators=(",", ":")).encode()
     if len(text) + 8 * len(buffers) >= _MAX_TEXT_BYTES:
-        raise BoundaryError(
+        raise boundary.BoundaryError(
             f"{owner}: the keys, strings, scalars and shapes of the output take {len(text)} bytes, "
             f"and the limit is about {_MAX_TEXT_BYTES}. Pass bulky data as tensors."
         )
@@ -93,7 +84,7 @@ def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
             tensors.append(None)
             continue
         name, shape, on_host, route = layout
-        dtype, home = dtype_named(name), torch.device("cpu") if on_host else device
+        dtype, home = getattr(torch, name), torch.device("cpu") if on_host else device
         if route == _INLINE:
             tensors.append(tensor := torch.empty(shape, dtype=dtype, device=home))
             if tensor.numel():
@@ -103,6 +94,14 @@ def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
         # Not a view of the buffer: autograd forbids in-place work on some views.
         tensors.append(torch.empty(0, dtype=dtype, device=home).set_(buffer.to(home).untyped_storage(), 0, shape, ()))
     return StageIO(description, tensors, needs_gradient)
+
+
+def pack_value(value: Any, device: torch.device, owner: str, root: str = "output") -> PackedMessage:
+    return pack(StageIO(*boundary.take_apart(value, owner, root), []), device, None, owner)
+
+
+def unpack_value(message: PackedMessage, device: torch.device) -> Any:
+    return boundary.put_together(*unpack(message, device, None)[:2])
 
 
 def _bytes_of(tensor: torch.Tensor) -> bytes:

@@ -11,7 +11,7 @@ from deepspeed.moe.layer import MoE
 from zero_ext import comm
 from zero_ext.engine_view import OwnPipelineEngine
 from zero_ext.pipe.plan.schedules import Placement
-from zero_ext.pipe.runtime import results, wire
+from zero_ext.pipe.runtime import results
 from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.tensor_parallel import ReplicatedTensors
@@ -47,7 +47,7 @@ def connect(engine: OwnPipelineEngine, placement: Placement, overlap: bool) -> W
     stage_peers = comm.group(grid.topology().get_axis_list("pipe", engine.stage_id), "a stage's pass")
     if overlap:
         # Every replica goes by the first, since ranks that share a stage must run it in one order.
-        nodes = stage_peers.broadcast(wire.encode(pipeline.nodes()), stage_peers.ranks[0])
+        nodes = stage_peers.broadcast(json.dumps(pipeline.nodes()).encode(), stage_peers.ranks[0])
         placement = placement.across(json.loads(nodes))
 
     replicated, pass_peers = None, None
