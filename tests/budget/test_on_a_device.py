@@ -12,6 +12,7 @@ import transformers
 import zero_ext
 from benchmarks.measure import everyones
 from tests.harness import allocations, device, on_ranks, run_ranks
+from zero_ext.config.sizes import parse_bytes
 from zero_ext.hf.budget import expect_batch
 
 HOST = {"device": "cpu"}
@@ -65,7 +66,7 @@ def run(make, budget, steps, then=lambda engine: None, **options):
 def smallest(*arguments, **options):
     with pytest.raises(zero_ext.ConfigError, match="cannot be met") as refusal:
         run(*arguments, **options)
-    return zero_ext.config.parse_bytes(re.search(r"budget that can is (.*?B)\.", str(refusal.value)).group(1))
+    return parse_bytes(re.search(r"budget that can is (.*?B)\.", str(refusal.value)).group(1))
 
 
 @on_ranks(2, stand_in=True, timeout=240)

@@ -14,6 +14,7 @@ from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from tests.pipe.trial import Block, Trial, module_for, token_loss, tokens
+from zero_ext.config.sizes import parse_bytes
 from zero_ext.pipe.runtime import tiling
 
 WIDTH, WORDS = 64, 50
@@ -102,7 +103,7 @@ def test_the_peak_is_predicted_and_kept_as_batches_grow():
 def test_a_refusal_names_the_smallest_budget():
     with pytest.raises(zero_ext.ConfigError, match="cannot be met") as refusal:
         train(build("1MB", "zbv"), 128)
-    smallest, meter = zero_ext.config.parse_bytes(smallest_in(refusal)), PeakMeter()
+    smallest, meter = parse_bytes(smallest_in(refusal)), PeakMeter()
     engine = build(smallest, "zbv")
     assert all(meter.peak_of(lambda: train(engine, 128)) <= smallest for _ in range(2))
     with pytest.raises(zero_ext.ConfigError, match="cannot be met"):

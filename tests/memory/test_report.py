@@ -72,7 +72,7 @@ def test_the_command_prints_a_summary_and_writes_one_self_contained_page(tmp_pat
 
 def test_the_report_needs_no_torch(tmp_path):
     write_run(tmp_path)
-    code = "import sys, zero_ext.memory.report as r, pathlib; r.render_page(r.read_runs(pathlib.Path())[0])"
+    code = "import sys, zero_ext.cli; assert zero_ext.cli.main(['report', '.']) == 0"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True, cwd=tmp_path)
 
 
