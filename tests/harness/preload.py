@@ -8,7 +8,7 @@ import sys
 import pytest  # noqa: F401
 
 import tests.harness.cpu_ranks  # noqa: F401
-from zero_ext import compat
+from zero_ext import compat, patching
 
 SLOW_IMPORTS = (
     "torch._dynamo",
@@ -48,4 +48,7 @@ for part in compat.NAMES:  # reads and remembers DeepSpeed's source
     for name in compat.names_of(part) if part not in (compat.OPTIONAL, "trl") else ():
         compat.has(name)
 
+# Searching a package for DeepSpeed's names makes each rank copy its pages. Of those loaded, only these have any.
+USERS_OF_DEEPSPEED = {"deepspeed", "transformers", "peft", "accelerate", "trl", "tests", "__main__", "__mp_main__"}
+patching._NEVER_REBOUND |= {name.partition(".")[0] for name in sys.modules} - USERS_OF_DEEPSPEED
 gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine
