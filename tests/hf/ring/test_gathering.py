@@ -180,7 +180,10 @@ def test_a_write_without_a_modifier_is_discarded_as_under_zero_3(tmp_path):
     assert torch.equal(embedding.weight * 2, next(value for name, value in start.items() if "embed" in name))
 
     # Either would be overwritten by the block's end, or missing from the layers that it has brought.
-    engine.save_checkpoint(tmp_path)
+    with zero_ext.GatheredParameters(model):
+        engine.save_checkpoint(tmp_path)
+    with zero_ext.GatheredParameters(model, 0), pytest.raises(zero_ext.GatherError, match="cannot save"):
+        engine.save_checkpoint(tmp_path)
     start = gathered(model)
     for modifier_rank in (None, 0):
         with zero_ext.GatheredParameters(model, modifier_rank):
@@ -191,3 +194,5 @@ def test_a_write_without_a_modifier_is_discarded_as_under_zero_3(tmp_path):
     same(gathered(model), start)
     engine.step()
     assert any(not torch.equal(weight, start[name]) for name, weight in gathered(model).items())
+    engine.load_checkpoint(tmp_path)
+    same(gathered(model), start)

@@ -27,7 +27,8 @@ class RingCore(PipelineEngine):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.measures_gradient_norm = True
-        self.weights_version = self._open_gathers = 0  # the first rises with each update, load and commit
+        self.weights_version = 0  # rises with each update, load and commit
+        self._open_gathers: list[bool] = []  # whether each writes
         self.settings: PipelineSettings = kwargs["settings"]
         self.own_layers = {stage.index: stage for stage in self.stages if isinstance(stage, OwnLayer)}
         self._outer, self._stash = self.module.outer, GradientStash(self.get_data_types()[1])
@@ -57,17 +58,22 @@ class RingCore(PipelineEngine):
         return self._gradients(reduces=kind is Activity.BACKWARD and self.reduce_mode == "micro_batch")
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def lending(self, writes: bool) -> Iterator[None]:
         """Around a gather that all ranks have entered. Its copies would miss an update, or overwrite it."""
-        self._open_gathers += 1
+        self._open_gathers.append(writes)
         try:
             yield
         finally:
-            self._open_gathers -= 1
+            self._open_gathers.pop()
 
     def check_not_lending(self, action: str) -> None:
         if self._open_gathers:
             raise GatherError(f"a ring cannot {action} while its weights are gathered. Leave that block first.")
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        if any(self._open_gathers):  # each rank would save its own uncommitted copies
+            self.check_not_lending("save a checkpoint")
+        return super().save_checkpoint(*args, **kwargs)
 
     def check_can_update(self) -> None:
         self.check_not_lending("take an optimizer step")

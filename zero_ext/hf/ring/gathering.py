@@ -80,7 +80,8 @@ class RingWeights:
         slices = self.core.module.outer.own
         shards = OwnShards([*own, *(slices[weight][1] for weight in own if writes and weight in slices)])
         options = settings.model_dump(exclude={"enabled"})
-        with GatheredParameters(shards, 0 if writes else None, **options), self.core.lending(), ExitStack() as loans:
+        block = GatheredParameters(shards, 0 if writes else None, **options)
+        with block, self.core.lending(writes), ExitStack() as loans:
             self._lend(wanted, listed, loans)
             with self._read(listed, settings) if modifier_rank is None else self._written(listed, modifier_rank):
                 yield
