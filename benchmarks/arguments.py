@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.suites import SUITES
-from zero_ext.pipe.plan.schedules import SCHEDULES
+from zero_ext.plan.schedules import SCHEDULES
 
 SUITE_OPTIONS = ("rounds", "micro_batches", "schedules", "model", "steps")
 

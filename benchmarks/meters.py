@@ -18,7 +18,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks import Skipped
 from benchmarks.measure import on_gpu
-from zero_ext.pipe.budget.meter import ByteMeter
+from zero_ext.budget.meter import ByteMeter
 from zero_ext.tensors import bytes_by_storage
 
 

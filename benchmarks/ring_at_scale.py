@@ -6,8 +6,8 @@ The ring's time comes from its real plan. ZeRO-3's is a formula that favours it.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zero_ext.pipe.plan.ring import RingPlacement, owners_of
-from zero_ext.pipe.plan.simulator import simulate_wave
+from zero_ext.plan.ring import RingPlacement, owners_of
+from zero_ext.plan.simulator import simulate_wave
 
 FLOPS = 4e14  # that a GPU sustains
 BYTES = 2  # of a weight, a gradient or an activation

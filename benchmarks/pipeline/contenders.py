@@ -18,7 +18,7 @@ import zero_ext
 from benchmarks import Skipped, events
 from benchmarks.pipeline.workloads import Workload
 from zero_ext.comm import accelerator_device
-from zero_ext.pipe.plan.schedules import SCHEDULES, check_fit, placement_for
+from zero_ext.plan.schedules import SCHEDULES, check_fit, placement_for
 
 # Gives the mean loss, or None on a rank that does not learn it.
 Step = Callable[[], Tensor | None]

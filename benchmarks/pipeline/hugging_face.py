@@ -16,7 +16,7 @@ from benchmarks.pipeline import compare
 from benchmarks.pipeline.contenders import Contender, Step
 from benchmarks.suites import Row
 from zero_ext.comm import accelerator_device
-from zero_ext.pipe.plan.schedules import RING, check_fit, placement_for
+from zero_ext.plan.schedules import RING, check_fit, placement_for
 
 MODEL = "distilbert/distilgpt2"
 LENGTH, LENGTH_ON_GPU, QUICK_LENGTH = 128, 1024, 15

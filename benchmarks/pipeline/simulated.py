@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from benchmarks.suites import Row
-from zero_ext.pipe.plan.schedules import SCHEDULES, placement_for
-from zero_ext.pipe.plan.simulator import simulate
+from zero_ext.plan.schedules import SCHEDULES, placement_for
+from zero_ext.plan.simulator import simulate
 
 RANKS = 64
 

@@ -2,8 +2,8 @@ import pytest
 
 from benchmarks import ring_at_scale as study
 from tests.harness import ROOT
-from zero_ext.pipe.plan.ring import RingPlacement, owners_of
-from zero_ext.pipe.plan.simulator import simulate_wave
+from zero_ext.plan.ring import RingPlacement, owners_of
+from zero_ext.plan.simulator import simulate_wave
 
 
 @pytest.mark.parametrize(("ranks", "layers"), [(2, 6), (4, 8), (8, 32)])

@@ -13,8 +13,8 @@ from tests.hf.ring import support as ring
 from tests.hf.ring import test_budget as ring_budgets
 from tests.hf.split.support import assert_trains_alike, case, everyones, split, weights_of, zero
 from tests.hf.split.tiny_models import WORDS, tiny
-from zero_ext.pipe.budget.planner.costs import Choices
-from zero_ext.pipe.runtime import tiling
+from zero_ext.budget import tiling
+from zero_ext.budget.planner.costs import Choices
 
 
 def rows(count, seed, length=160):

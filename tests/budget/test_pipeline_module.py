@@ -14,8 +14,8 @@ from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from tests.pipe.trial import Block, Trial, module_for, token_loss, tokens
+from zero_ext.budget import tiling
 from zero_ext.config.sizes import parse_bytes
-from zero_ext.pipe.runtime import tiling
 
 WIDTH, WORDS = 64, 50
 

@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from zero_ext.budget.planner import report, search
+from zero_ext.budget.planner.costs import Block, Ladder, Link, StageCost
+from zero_ext.budget.planner.layouts import Layout, Layouts
+from zero_ext.budget.planner.partition import ModelCost, Part, best_partition, plan_of
+from zero_ext.budget.planner.search import Job, Mode
+from zero_ext.budget.planner.sizes import Measurements, Size
+from zero_ext.budget.planner.state import Training, Weights
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.config.sizes import parse_bytes
-from zero_ext.pipe.budget.planner import report, search
-from zero_ext.pipe.budget.planner.costs import Block, Ladder, Link, StageCost
-from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
-from zero_ext.pipe.budget.planner.partition import ModelCost, Part, best_partition, plan_of
-from zero_ext.pipe.budget.planner.search import Job, Mode
-from zero_ext.pipe.budget.planner.sizes import Measurements, Size
-from zero_ext.pipe.budget.planner.state import Training, Weights
-from zero_ext.pipe.plan.schedules import SCHEDULES, Placement, placement_for
-from zero_ext.pipe.plan.simulator import simulate
+from zero_ext.plan.schedules import SCHEDULES, Placement, placement_for
+from zero_ext.plan.simulator import simulate
 
 MB = 10**6
 LAYER = Block(1.0, 1.0, 1.0, input=MB, saved=20 * MB, peak=25 * MB, deferred=15 * MB, may_recompute=True)

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.harness import allocations, device, on_ranks
 from tests.hf.split.support import case
 from zero_ext import ZeroExtError
-from zero_ext.pipe.runtime.offload import Offload
-from zero_ext.pipe.runtime.recompute import recompute
-from zero_ext.pipe.runtime.tiling import Tiling
+from zero_ext.budget.offload import Offload
+from zero_ext.budget.recompute import recompute
+from zero_ext.budget.tiling import Tiling
 
 WIDTH = 16
 

@@ -9,10 +9,10 @@ import zero_ext
 from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
+from zero_ext.budget.estimate import CPU, Batch, Precision, estimate
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.hf.budget import architecture_of
-from zero_ext.hf.split.checks import parse
-from zero_ext.pipe.budget.estimate import CPU, Batch, Precision, estimate
+from zero_ext.hf.replay.checks import parse
 from zero_ext.pipe.budget.placing import choose_layout
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -26,7 +26,7 @@ SLOW_IF_PRESENT = (
     "peft",
     "transformers.trainer",
     "transformers.models.llama.modeling_llama",
-    "zero_ext.hf.split.build",
+    "zero_ext.hf.replay.build",
     "hypothesis.strategies",
     "deepspeed.module_inject.auto_ep_config",
     "deepspeed.module_inject.auto_ep_layer",

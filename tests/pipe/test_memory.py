@@ -10,8 +10,8 @@ from torch import nn
 
 from tests.harness import Storages, allocations, on_ranks
 from tests.pipe.trial import ALL_SCHEDULES, VOCAB, Trial, token_loss, tokens
-from zero_ext.pipe.plan.schedules import placement_for
-from zero_ext.pipe.plan.simulator import simulate
+from zero_ext.plan.schedules import placement_for
+from zero_ext.plan.simulator import simulate
 
 schedules = pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 

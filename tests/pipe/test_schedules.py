@@ -9,12 +9,12 @@ import sys
 import pytest
 
 from zero_ext import ConfigError
-from zero_ext.pipe.plan.early_receives import with_early_receives
-from zero_ext.pipe.plan.lowering import Exchange, Expect, Gather, PlanError, Reduce, in_flight, lower, needed_by
-from zero_ext.pipe.plan.overlap import tuned
-from zero_ext.pipe.plan.program import OVERLAP_LATENCY, PlanOptions, proven_program
-from zero_ext.pipe.plan.routes import routed_program
-from zero_ext.pipe.plan.schedules import (
+from zero_ext.plan.early_receives import with_early_receives
+from zero_ext.plan.lowering import Exchange, Expect, Gather, PlanError, Reduce, in_flight, lower, needed_by
+from zero_ext.plan.overlap import tuned
+from zero_ext.plan.program import OVERLAP_LATENCY, PlanOptions, proven_program
+from zero_ext.plan.routes import routed_program
+from zero_ext.plan.schedules import (
     EVALUATION,
     SCHEDULES,
     Action,
@@ -27,8 +27,8 @@ from zero_ext.pipe.plan.schedules import (
     placement_for,
     unsplit,
 )
-from zero_ext.pipe.plan.simulator import simulate
-from zero_ext.pipe.plan.verifier import prove
+from zero_ext.plan.simulator import simulate
+from zero_ext.plan.verifier import prove
 
 
 def proven(name, placement, count, whole=False):

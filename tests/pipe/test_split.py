@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import Storages
 from zero_ext import ZeroExtWarning
-from zero_ext.pipe.budget.meter import ByteMeter
+from zero_ext.budget.meter import ByteMeter
 from zero_ext.pipe.runtime.backward import StageGraph
 from zero_ext.pipe.runtime.wire import StageIO
 

@@ -12,8 +12,8 @@ from deepspeed.pipe import TiedLayerSpec
 from torch import nn
 
 import zero_ext
-from zero_ext.pipe.plan.schedules import SCHEDULES, placement_for
 from zero_ext.pipe.runtime import wire
+from zero_ext.plan.schedules import SCHEDULES, placement_for
 from zero_ext.quantized import is_packed
 
 WIDTH, VOCAB = 12, 23

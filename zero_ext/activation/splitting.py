@@ -12,7 +12,7 @@ from zero_ext.errors import ConfigError
 from zero_ext.hf import entry
 from zero_ext.memory import steps
 from zero_ext.patching import Patches
-from zero_ext.pipe.plan.schedules import RING
+from zero_ext.plan.schedules import RING
 
 framework_patches = Patches()
 
@@ -41,9 +41,9 @@ def with_split_model(
     initialize: Any, arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
 ) -> tuple[Callable[[], Any], Settings]:
     """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
+    from zero_ext.hf.replay import earlier
+    from zero_ext.hf.replay.build import split_arguments
     from zero_ext.hf.ring.build import ring_arguments
-    from zero_ext.hf.split import earlier
-    from zero_ext.hf.split.build import split_arguments
 
     split = ring_arguments if entry.takes_ring(settings.pipeline, config, dist.get_world_size()) else split_arguments
     replaced, pipeline = split(arguments, settings.pipeline, config)

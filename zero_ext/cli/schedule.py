@@ -7,11 +7,11 @@ import string
 from zero_ext.cli.arguments import count
 from zero_ext.config.settings import parse_name
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan.lowering import TICKS
-from zero_ext.pipe.plan.program import PlanOptions, proven_program
-from zero_ext.pipe.plan.ring import RingPlacement, owners_of
-from zero_ext.pipe.plan.schedules import RING, SCHEDULES, Placement, placement_for
-from zero_ext.pipe.plan.simulator import Figures, simulate, simulate_wave
+from zero_ext.plan.lowering import TICKS
+from zero_ext.plan.program import PlanOptions, proven_program
+from zero_ext.plan.ring import RingPlacement, owners_of
+from zero_ext.plan.schedules import RING, SCHEDULES, Placement, placement_for
+from zero_ext.plan.simulator import Figures, simulate, simulate_wave
 from zero_ext.wording import table
 
 # Planning takes time in proportion to the forward passes, and to the square of the ranks.

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from zero_ext.config.sizes import parse_bytes
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan.schedules import RING, SCHEDULES
+from zero_ext.plan.schedules import RING, SCHEDULES
 
 
 def letters_of(name: str) -> str:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from zero_ext.budget.estimate import Architecture, Batch
+from zero_ext.budget.randomness import same_random_state_after
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.budget.estimate import Architecture, Batch
 from zero_ext.pipe.loss import IGNORED
-from zero_ext.pipe.runtime.randomness import same_random_state_after
 
 _EXAMPLES = 64
 

@@ -8,7 +8,7 @@ from typing import Any
 from zero_ext.config.settings import PipelineSettings, Settings
 from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
-from zero_ext.pipe.plan.schedules import RING
+from zero_ext.plan.schedules import RING
 
 
 def before_engine(model: Any, settings: Settings) -> None:

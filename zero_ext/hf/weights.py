@@ -19,8 +19,8 @@ from zero_ext.hf import pieces
 from zero_ext.hf.file_names import FileNames
 from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
-from zero_ext.hf.split import own_saving
-from zero_ext.hf.split.held import HeldPart
+from zero_ext.hf.replay import own_saving
+from zero_ext.hf.replay.held import HeldPart
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import OwnShards, is_sharded
 

@@ -16,7 +16,7 @@ from zero_ext.pipe.budget.setting import flattening_on_host
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.layer_list import pipelined
 from zero_ext.pipe.optim import placeholders, zero_init
-from zero_ext.pipe.plan.schedules import RING
+from zero_ext.plan.schedules import RING
 
 
 def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:

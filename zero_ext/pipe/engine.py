@@ -12,6 +12,9 @@ from deepspeed.runtime.activation_checkpointing import checkpointing
 from deepspeed.runtime.torch_autocast import autocast_if_enabled
 
 from zero_ext import comm
+from zero_ext.budget import saved_tensors
+from zero_ext.budget.randomness import StepSeeds
+from zero_ext.budget.snapshot import leaving_no_trace
 from zero_ext.config.settings import PipelineSettings, parse_section
 from zero_ext.errors import ZeroExtError
 from zero_ext.frozen import FrozenParameters
@@ -28,20 +31,18 @@ from zero_ext.pipe.optim.gradients import WholeGradients, tied_across_ranks
 from zero_ext.pipe.optim.sharded_gradients import MicroBatchReduction, StepReduction
 from zero_ext.pipe.optim.sharded_state import ShardedState
 from zero_ext.pipe.optim.tied_hooks import TiedHookCheck
-from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.plan.program import PlanOptions
-from zero_ext.pipe.plan.routes import RoutedProgram, routed_program
 from zero_ext.pipe.protocol import Pipelined
-from zero_ext.pipe.runtime import results, saved_tensors, split
+from zero_ext.pipe.runtime import results, split
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.consensus import Consensus, StepRequest
 from zero_ext.pipe.runtime.executor import Executor, Step
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
-from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator, Means
-from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import connect
+from zero_ext.plan import schedules
+from zero_ext.plan.program import PlanOptions
+from zero_ext.plan.routes import RoutedProgram, routed_program
 
 Verify = Callable[[list[int]], None]  # checks that these ranks run this plugin, before any collective of its own
 Summarise = Callable[[Means, Means], Any]  # takes the means of this replica, and those of all replicas

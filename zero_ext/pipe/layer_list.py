@@ -5,16 +5,16 @@ from typing import Any
 
 import deepspeed
 
+from zero_ext.budget.planner.layouts import Layouts
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.patching import overridden
-from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import LayersView
 from zero_ext.pipe.loss import Objective
 from zero_ext.pipe.module import PipelineModule, is_v_shaped, stages_per_rank
-from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.protocol import Pipelined
 from zero_ext.pipe.runtime.stage import CustomForwardStage, LayerStage, Stage
+from zero_ext.plan.schedules import Placement
 
 
 def pipelined(module: Any) -> Pipelined:

@@ -5,12 +5,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import nn
 
+from zero_ext.budget.planner.layouts import Layouts
 from zero_ext.engine_view import StockPipelineEngine
-from zero_ext.pipe.budget.planner.layouts import Layouts
 from zero_ext.pipe.checkpoint.views import PipelineView
 from zero_ext.pipe.loss import Objective
-from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.plan.schedules import Placement
 
 
 @runtime_checkable

@@ -9,8 +9,8 @@ from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
-from zero_ext.pipe.plan.schedules import RING
 from zero_ext.pipe.runtime.clock import Activity
+from zero_ext.plan.schedules import RING
 
 _KINDS = {
     "busy": (Activity.FORWARD, Activity.BACKWARD, Activity.INPUT_BACKWARD, Activity.WEIGHT_BACKWARD),

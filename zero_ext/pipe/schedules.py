@@ -1,5 +1,5 @@
 """The public names for adding a schedule."""
 
-from zero_ext.pipe.plan.schedules import SCHEDULES, B, F, I, Placement, Schedule, W
+from zero_ext.plan.schedules import SCHEDULES, B, F, I, Placement, Schedule, W
 
 __all__ = ["SCHEDULES", "B", "F", "I", "Placement", "Schedule", "W"]

@@ -1,5 +1,5 @@
 """The public name for measuring a schedule without a cluster."""
 
-from zero_ext.pipe.plan.simulator import simulate
+from zero_ext.plan.simulator import simulate
 
 __all__ = ["simulate"]

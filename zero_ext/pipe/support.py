@@ -7,8 +7,8 @@ from zero_ext import compat
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.optim import zero_init
-from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.plan.schedules import Placement
+from zero_ext.plan import schedules
+from zero_ext.plan.schedules import Placement
 
 # Features that hook into stock's executor, or into the parts of the engine that ours leaves out.
 STOCK_ONLY = (

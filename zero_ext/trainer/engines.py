@@ -12,7 +12,7 @@ from zero_ext import activation, patching
 from zero_ext.config.source import SECTION, effective_settings
 from zero_ext.hf.budget import expect_batches_of
 from zero_ext.memory.hook import release_memory
-from zero_ext.pipe.plan.schedules import RING
+from zero_ext.plan.schedules import RING
 from zero_ext.trainer import refusals
 
 _FOR_TRAINING = ("optimizer", "scheduler")

@@ -27,7 +27,7 @@ from tests.hf.split.support import (
     zero,
 )
 from tests.hf.split.tiny_models import WIDTH, micro_batches, tiny
-from zero_ext.pipe.plan.schedules import SCHEDULES
+from zero_ext.plan.schedules import SCHEDULES
 
 llama = partial(tiny, "llama", tie_word_embeddings=True)
 

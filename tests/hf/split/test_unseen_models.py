@@ -11,7 +11,7 @@ from tests.harness import on_ranks
 from tests.hf.split.support import MICRO_BATCHES, assert_trains_alike, case, split, weights_of, whole_loss, zero
 from tests.hf.split.tiny_models import micro_batches
 from tests.hf.split.toy import LONG, Toy
-from zero_ext.pipe.runtime.randomness import StepSeeds
+from zero_ext.budget.randomness import StepSeeds
 
 CARRIED = [
     "skip connection",
@@ -68,7 +68,7 @@ def test_whatever_later_layers_need_is_carried():
 
 @on_ranks(2)
 def test_what_cannot_be_exact_is_refused_or_fails_before_any_update():
-    from zero_ext.hf.split.anatomy import SplitError
+    from zero_ext.hf.replay.anatomy import SplitError
 
     for quirk, reason in REFUSED.items():
         model = Toy(quirk)

@@ -23,7 +23,7 @@ PER_START = 20
 
 
 def verdict(architecture, schedule):
-    from zero_ext.hf.split.anatomy import SplitError
+    from zero_ext.hf.replay.anatomy import SplitError
 
     try:
         loss = whole_loss(tiny(architecture), micro_batches(1))

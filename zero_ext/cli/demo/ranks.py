@@ -17,9 +17,9 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from zero_ext import activation
+from zero_ext.budget.meter import ByteMeter
 from zero_ext.cli.demo import MARK, METERED_STEPS, model
 from zero_ext.gather import iter_gathered
-from zero_ext.pipe.budget.meter import ByteMeter
 from zero_ext.safetensors_io import ShardedWriter
 
 ZERO3_BLOCKS = 12

@@ -4,8 +4,8 @@ import argparse
 import json
 from typing import Any
 
+from zero_ext.budget.planner import report, search
 from zero_ext.cli.plan.ways import POOLED, RING, ZERO_3, Answer, Planner
-from zero_ext.pipe.budget.planner import report, search
 from zero_ext.wording import table
 
 

@@ -9,17 +9,17 @@ import torch
 import transformers
 from torch import nn
 
+from zero_ext.budget.estimate import CPU, GPU, Batch, Precision, estimate
+from zero_ext.budget.planner import data_parallel
+from zero_ext.budget.planner.costs import Choice, Link
+from zero_ext.budget.planner.layouts import Layout, Layouts
+from zero_ext.budget.planner.partition import ModelCost, can_cut
+from zero_ext.budget.planner.search import Job
+from zero_ext.budget.planner.state import Training
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.hf.budget import architecture_of
-from zero_ext.hf.split.anatomy import Anatomy
-from zero_ext.pipe.budget.estimate import CPU, GPU, Batch, Precision, estimate
-from zero_ext.pipe.budget.planner import data_parallel
-from zero_ext.pipe.budget.planner.costs import Choice, Link
-from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
-from zero_ext.pipe.budget.planner.partition import ModelCost, can_cut
-from zero_ext.pipe.budget.planner.search import Job
-from zero_ext.pipe.budget.planner.state import Training
+from zero_ext.hf.replay.anatomy import Anatomy
 
 POOLED, RING, ZERO_3 = "pipeline", "ring", "stock ZeRO-3"
 

@@ -18,21 +18,21 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from zero_ext.budget.allocator import AllocatorPeak, has_statistics
+from zero_ext.budget.meter import ByteMeter
+from zero_ext.budget.offload import Offload
+from zero_ext.budget.planner import report
+from zero_ext.budget.planner.search import USABLE
+from zero_ext.budget.planner.sizes import Size
+from zero_ext.budget.planner.state import footprint
+from zero_ext.budget.recompute import Segment, recompute
+from zero_ext.budget.tiling import PEAK_OVER_SAVED
 from zero_ext.errors import ConfigError
 from zero_ext.hf.pieces import base_of
 from zero_ext.patching import Patches
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
 from zero_ext.pipe.budget.batches import size_of_inputs
-from zero_ext.pipe.budget.meter import ByteMeter
-from zero_ext.pipe.budget.planner import report
-from zero_ext.pipe.budget.planner.search import USABLE
-from zero_ext.pipe.budget.planner.sizes import Size
-from zero_ext.pipe.budget.planner.state import footprint
-from zero_ext.pipe.runtime.offload import Offload
-from zero_ext.pipe.runtime.recompute import Segment, recompute
 from zero_ext.pipe.runtime.stage import Stage
-from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
 from zero_ext.tensors import bytes_by_storage
 
 if TYPE_CHECKING:

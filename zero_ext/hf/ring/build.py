@@ -14,17 +14,17 @@ from zero_ext.config.settings import PipelineSettings
 from zero_ext.config.source import BATCH_KEYS
 from zero_ext.errors import ConfigError
 from zero_ext.hf.deferred import Deferred
+from zero_ext.hf.replay import checks, earlier, to_device
+from zero_ext.hf.replay.shards import SetAsideShards
 from zero_ext.hf.ring import trial
 from zero_ext.hf.ring.module import Layout, RingModule
 from zero_ext.hf.ring.outer import OuterWeights, slices_of
 from zero_ext.hf.ring.stacks import stacks_of
-from zero_ext.hf.split import checks, earlier, to_device
-from zero_ext.hf.split.shards import SetAsideShards
 from zero_ext.pipe import stock
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.optim.placeholders import parameter_groups
-from zero_ext.pipe.plan.ring import owners_of
-from zero_ext.pipe.plan.schedules import RING, Placement
+from zero_ext.plan.ring import owners_of
+from zero_ext.plan.schedules import RING, Placement
 from zero_ext.tensors import broadcast_from
 
 # These update each element by itself, so a slice of a weight gets the update that it would get within the whole.

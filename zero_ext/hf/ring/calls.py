@@ -12,13 +12,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.replay.absent import running_on
 from zero_ext.hf.ring import cache, messages, remembered
 from zero_ext.hf.ring.budget import RingBudget
 from zero_ext.hf.ring.generation_budget import GenerationBudget
 from zero_ext.hf.ring.requests import Request, Sent
 from zero_ext.hf.ring.serving import Server
 from zero_ext.hf.ring.stacks import Stack, refuse_hooks_with_batch_data
-from zero_ext.hf.split.absent import running_on
 from zero_ext.patching import Patches, overridden
 from zero_ext.pipe.runtime import failure
 from zero_ext.pipe.runtime.clock import Activity

@@ -16,9 +16,9 @@ from zero_ext.pipe.optim import norm
 from zero_ext.pipe.optim.gradients import WholeGradients
 from zero_ext.pipe.optim.sharded_gradients import StepReduction
 from zero_ext.pipe.optim.sharded_state import GradientStash
-from zero_ext.pipe.plan.schedules import RING
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.wiring import Wiring
+from zero_ext.plan.schedules import RING
 
 
 class RingCore(PipelineEngine):

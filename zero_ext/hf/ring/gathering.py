@@ -18,8 +18,8 @@ from zero_ext.gather import GatheredParameters, GatherError, arguments, commit, 
 from zero_ext.gather.rounding import Change
 from zero_ext.gather.write_check import WriteCheck, largest_change
 from zero_ext.hf.pipeline_ranks import PipelineRanks
+from zero_ext.hf.replay import absent
 from zero_ext.hf.ring.engine import RingEngine
-from zero_ext.hf.split import absent
 from zero_ext.patching import patches_of
 from zero_ext.tensors import become
 from zero_ext.zero3.params import OwnShards, is_sharded

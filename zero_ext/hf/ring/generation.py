@@ -11,9 +11,9 @@ from transformers import cache_utils
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.replay.values import Arguments
 from zero_ext.hf.ring.calls import Dropped, Ring
 from zero_ext.hf.ring.stacks import Stack
-from zero_ext.hf.split.values import Arguments
 from zero_ext.patching import overridden
 from zero_ext.pipe.runtime import failure
 from zero_ext.pipe.runtime.clock import Activity

@@ -9,13 +9,13 @@ import torch
 from transformers import cache_utils
 
 from zero_ext import comm
+from zero_ext.budget.meter import ByteMeter
+from zero_ext.budget.planner.search import USABLE
+from zero_ext.budget.snapshot import leaving_no_trace
 from zero_ext.hf.pieces import base_of
+from zero_ext.hf.replay.values import Arguments
 from zero_ext.hf.ring import cache
 from zero_ext.hf.ring.budget import RingBudget, ledger
-from zero_ext.hf.split.values import Arguments
-from zero_ext.pipe.budget.meter import ByteMeter
-from zero_ext.pipe.budget.planner.search import USABLE
-from zero_ext.pipe.runtime.snapshot import leaving_no_trace
 from zero_ext.tensors import size_of
 
 _DEFAULT_NEW_TOKENS = 20  # Transformers'

@@ -9,8 +9,8 @@ from deepspeed.accelerator import get_accelerator
 from transformers import PretrainedConfig
 from transformers.utils import output_capturing
 
-from zero_ext.hf.split import values
-from zero_ext.hf.split.anatomy import SplitError
+from zero_ext.hf.replay import values
+from zero_ext.hf.replay.anatomy import SplitError
 
 
 class SharedObjects:

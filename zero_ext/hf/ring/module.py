@@ -8,14 +8,14 @@ from torch import nn
 
 from zero_ext import quantized
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.replay.held import HeldPart
 from zero_ext.hf.ring.core import RingCore
 from zero_ext.hf.ring.outer import OuterWeights, Slice
 from zero_ext.hf.ring.serving import OwnLayer
 from zero_ext.hf.ring.stacks import Stack
 from zero_ext.hf.ring.view import RingView
-from zero_ext.hf.split.held import HeldPart
-from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.plan.schedules import Placement
 
 
 class Layout(NamedTuple):

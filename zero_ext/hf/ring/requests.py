@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from zero_ext.hf.replay import values
 from zero_ext.hf.ring import cache, messages
 from zero_ext.hf.ring.remembered import Remembered
-from zero_ext.hf.split import values
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.wire import StageIO
 

@@ -10,16 +10,16 @@ from torch import nn
 from transformers import cache_utils
 from transformers.utils import output_capturing
 
+from zero_ext.budget.offload import Offload
+from zero_ext.budget.recompute import as_switched_now
 from zero_ext.errors import ZeroExtError
+from zero_ext.hf.replay import values
+from zero_ext.hf.replay.absent import running_on
 from zero_ext.hf.ring import cache, messages, remembered
 from zero_ext.hf.ring.budget import RingBudget
-from zero_ext.hf.split import values
-from zero_ext.hf.split.absent import running_on
 from zero_ext.patching import overridden
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.backward import StageGraph
-from zero_ext.pipe.runtime.offload import Offload
-from zero_ext.pipe.runtime.recompute import as_switched_now
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wire import StageIO
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from zero_ext.hf.pieces import base_of, within
-from zero_ext.hf.split.anatomy import SplitError, caller_of, find_layers, outermost_lists
+from zero_ext.hf.replay.anatomy import SplitError, caller_of, find_layers, outermost_lists
 
 
 class Stack(NamedTuple):

@@ -12,15 +12,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from zero_ext.budget.randomness import seeded
 from zero_ext.hf.pieces import base_of, within
+from zero_ext.hf.replay.absent import METADATA
+from zero_ext.hf.replay.anatomy import SplitError
+from zero_ext.hf.replay.scratch import scratch_copy, text_batch
+from zero_ext.hf.replay.values import Arguments
 from zero_ext.hf.ring import messages, remembered
 from zero_ext.hf.ring.stacks import Stack, refuse_hooks_with_batch_data, stacks_of
-from zero_ext.hf.split.absent import METADATA
-from zero_ext.hf.split.anatomy import SplitError
-from zero_ext.hf.split.scratch import scratch_copy, text_batch
-from zero_ext.hf.split.values import Arguments
 from zero_ext.patching import Patches
-from zero_ext.pipe.runtime.randomness import seeded
 from zero_ext.tensors import function_name
 
 _OUTER = -1  # in place of a layer's number

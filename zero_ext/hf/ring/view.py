@@ -9,7 +9,7 @@ from zero_ext import quantized
 from zero_ext.checkpoint.saved.names import slice_name
 from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import CheckpointError
-from zero_ext.hf.split.view import SplitModelView
+from zero_ext.hf.replay.view import SplitModelView
 from zero_ext.pipe.checkpoint.views import frozen_names
 
 

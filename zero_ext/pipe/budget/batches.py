@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from zero_ext import comm
-from zero_ext.pipe.budget.planner.sizes import Size
+from zero_ext.budget.planner.sizes import Size
 from zero_ext.pipe.data import Feed
 from zero_ext.tensors import size_of, tensors_in
 

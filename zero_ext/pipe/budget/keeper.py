@@ -10,24 +10,24 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zero_ext import comm
+from zero_ext.budget.allocator import AllocatorPeak, has_statistics
+from zero_ext.budget.meter import ByteMeter
+from zero_ext.budget.offload import Offload
+from zero_ext.budget.planner import report, search
+from zero_ext.budget.planner.costs import Choice, StageCost, choices_of
+from zero_ext.budget.planner.layouts import Layout
+from zero_ext.budget.planner.search import USABLE, Job, Peaks, Plan
+from zero_ext.budget.planner.sizes import Costs, Measurements, Size, largest
+from zero_ext.budget.planner.state import Training, Weights
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.allocator import AllocatorPeak, has_statistics
 from zero_ext.pipe.budget.batches import Lookahead, Sizes, size_of_inputs
-from zero_ext.pipe.budget.meter import ByteMeter
-from zero_ext.pipe.budget.planner import report, search
-from zero_ext.pipe.budget.planner.costs import Choice, StageCost, choices_of
-from zero_ext.pipe.budget.planner.layouts import Layout
-from zero_ext.pipe.budget.planner.search import USABLE, Job, Peaks, Plan
-from zero_ext.pipe.budget.planner.sizes import Costs, Measurements, Size, largest
-from zero_ext.pipe.budget.planner.state import Training, Weights
 from zero_ext.pipe.budget.rehearsal import measure_stages
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.loss import Objective
-from zero_ext.pipe.plan import schedules
-from zero_ext.pipe.runtime.offload import Offload
 from zero_ext.pipe.runtime.stage import Stage
+from zero_ext.plan import schedules
 from zero_ext.tensors import size_of
 
 if TYPE_CHECKING:

@@ -6,16 +6,16 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
+from zero_ext.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
+from zero_ext.budget.planner import report
+from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.planner.layouts import Layout, Layouts
+from zero_ext.budget.planner.partition import ModelCost
+from zero_ext.budget.planner.search import Job
+from zero_ext.budget.planner.state import OptimizerCost
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
-from zero_ext.pipe.budget.planner import report
-from zero_ext.pipe.budget.planner.costs import Link
-from zero_ext.pipe.budget.planner.layouts import Layout, Layouts
-from zero_ext.pipe.budget.planner.partition import ModelCost
-from zero_ext.pipe.budget.planner.search import Job
-from zero_ext.pipe.budget.planner.state import OptimizerCost
 
 # Sequence lengths to assume where nothing is known. A budget assumes the worse, since the layers cannot move later.
 _USUAL_LENGTH, _LONG_LENGTH = 1024, 4096

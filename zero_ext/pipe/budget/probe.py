@@ -17,14 +17,14 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch.utils import _pytree as pytree
 
+from zero_ext.budget.offload import is_movable
+from zero_ext.budget.planner.costs import Block, StageCost
+from zero_ext.budget.tiling import PEAK_OVER_SAVED
 from zero_ext.patching import overridden
-from zero_ext.pipe.budget.planner.costs import Block, StageCost
 from zero_ext.pipe.budget.recorder import Recorder
 from zero_ext.pipe.loss import LossSum
 from zero_ext.pipe.protocol import Pipelined
-from zero_ext.pipe.runtime.offload import is_movable
 from zero_ext.pipe.runtime.stage import Stage
-from zero_ext.pipe.runtime.tiling import PEAK_OVER_SAVED
 from zero_ext.tensors import StorageKey, bytes_by_storage, size_of, tensors_in
 
 

@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch.autograd.graph import saved_tensors_hooks
 
-from zero_ext.pipe.budget.meter import ByteMeter
+from zero_ext.budget.meter import ByteMeter
 from zero_ext.tensors import StorageKey, bytes_by_storage, tensors_in
 
 _CALL_OVERHEAD = 5e-6  # seconds around each operation, in Python and autograd

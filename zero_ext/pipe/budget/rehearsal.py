@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from zero_ext import comm
+from zero_ext.budget.planner.costs import StageCost
 from zero_ext.patching import overridden
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.planner.costs import StageCost
 from zero_ext.pipe.budget.probe import StageProbe
 from zero_ext.pipe.loss import Objective
 

@@ -11,13 +11,13 @@ import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import quantized
+from zero_ext.budget.meter import ByteMeter
+from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
 from zero_ext.pipe import stock
-from zero_ext.pipe.budget.meter import ByteMeter
-from zero_ext.pipe.budget.planner.costs import Link
-from zero_ext.pipe.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.pipe.optim.gradients import tied_across_ranks
 from zero_ext.tensors import bytes_by_storage, tensors_in
 

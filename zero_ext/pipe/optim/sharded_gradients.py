@@ -20,10 +20,10 @@ from zero_ext.pipe.optim.gradients import WholeGradients, backward_pass, tied_ac
 from zero_ext.pipe.optim.sharded_state import USE_STEP, ShardedState
 from zero_ext.pipe.optim.sharded_weights import persistent_gathered_together
 from zero_ext.pipe.optim.units import Sweep
-from zero_ext.pipe.plan.schedules import Action, F, I
 from zero_ext.pipe.runtime.backward import StageGraph, WeightPass
 from zero_ext.pipe.runtime.clock import profiler_range
 from zero_ext.pipe.runtime.stage import Stage, Unit
+from zero_ext.plan.schedules import Action, F, I
 
 
 class StepReduction(WholeGradients):

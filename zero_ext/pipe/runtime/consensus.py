@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from typing import NamedTuple, NoReturn
 
 from zero_ext import comm
+from zero_ext.budget.randomness import StepSeeds
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.runtime import failure, last_resort
 from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.failure import Failure
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
-from zero_ext.pipe.runtime.randomness import StepSeeds
 
 _engine_numbers = itertools.count()
 

@@ -13,22 +13,22 @@ from typing import Any, NamedTuple
 import torch
 
 from zero_ext import holdings
+from zero_ext.budget.randomness import StepSeeds
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.data import Feed, Part
 from zero_ext.pipe.loss import LossSum, Objective, Outcome
-from zero_ext.pipe.plan.lowering import Exchange, Expect
-from zero_ext.pipe.plan.routes import Fetch, RoutedAction, RoutedProgram
-from zero_ext.pipe.plan.schedules import Action, B, F, I, W
 from zero_ext.pipe.runtime import boundary
 from zero_ext.pipe.runtime.backward import StageGraph
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.failure import Place, note_place
 from zero_ext.pipe.runtime.interrupts import DeferredInterrupt
-from zero_ext.pipe.runtime.randomness import StepSeeds
 from zero_ext.pipe.runtime.results import LossAccumulator
 from zero_ext.pipe.runtime.runner import Runner
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.wiring import Wiring
+from zero_ext.plan.lowering import Exchange, Expect
+from zero_ext.plan.routes import Fetch, RoutedAction, RoutedProgram
+from zero_ext.plan.schedules import Action, B, F, I, W
 
 _ACTIVITIES = {F: Activity.FORWARD, B: Activity.BACKWARD, I: Activity.INPUT_BACKWARD, W: Activity.WEIGHT_BACKWARD}
 

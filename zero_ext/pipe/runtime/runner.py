@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from zero_ext import holdings
-from zero_ext.pipe.plan.lowering import Gather, Message
-from zero_ext.pipe.plan.routes import RoutedAction
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.failure import Failure, forget_frames
 from zero_ext.pipe.runtime.wiring import Wiring
+from zero_ext.plan.lowering import Gather, Message
+from zero_ext.plan.routes import RoutedAction
 
 
 class Runner:

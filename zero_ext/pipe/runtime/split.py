@@ -18,9 +18,9 @@ from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 
+from zero_ext.budget.saved_tensors import free_saved, saved_by, saved_names
 from zero_ext.errors import warn
 from zero_ext.patching import overridden
-from zero_ext.pipe.runtime.saved_tensors import free_saved, saved_by, saved_names
 
 _NOW = object()
 # These run a backward pass of their own, or reuse their saved buffers, and refuse a partial pass.

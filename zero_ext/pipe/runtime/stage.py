@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import torch
 from deepspeed.runtime import utils
 
+from zero_ext.budget.offload import Offload
+from zero_ext.budget.recompute import checkpoint_function, recompute
+from zero_ext.budget.tiling import Tiling
 from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
 from zero_ext.pipe.loss import Objective, Outcome
 from zero_ext.pipe.module import show_stage
-from zero_ext.pipe.runtime.offload import Offload
-from zero_ext.pipe.runtime.recompute import checkpoint_function, recompute
-from zero_ext.pipe.runtime.tiling import Tiling
 
 Unit = list[torch.nn.Parameter]
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.pipe.plan.lowering import Message
+from zero_ext.plan.lowering import Message
 
 
 class ReplicatedTensors:

@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.pipe.plan.lowering import Exchange, Expect, Message, Transfer
 from zero_ext.pipe.runtime import wire
 from zero_ext.pipe.runtime.clock import Activity, Clock
 from zero_ext.pipe.runtime.wire import PackedMessage
+from zero_ext.plan.lowering import Exchange, Expect, Message, Transfer
 
 _DROPPED = b""
 _LONGEST_PATIENCE = 1024

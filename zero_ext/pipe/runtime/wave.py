@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from zero_ext.pipe.plan.lowering import Exchange
-from zero_ext.pipe.plan.ring import RingPlacement, wave_program
-from zero_ext.pipe.plan.routes import RoutedAction
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.pipe.runtime.runner import Runner
 from zero_ext.pipe.runtime.wire import StageIO
 from zero_ext.pipe.runtime.wiring import Wiring
+from zero_ext.plan.lowering import Exchange
+from zero_ext.plan.ring import RingPlacement, wave_program
+from zero_ext.plan.routes import RoutedAction
 
 _SKIP = "skip"  # in place of a request for a layer that the caller leaves out, and of the reply
 

@@ -10,12 +10,12 @@ from deepspeed.moe.layer import MoE
 
 from zero_ext import comm
 from zero_ext.engine_view import OwnPipelineEngine
-from zero_ext.pipe.plan.schedules import Placement
 from zero_ext.pipe.runtime import results
 from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.pipe.runtime.tensor_parallel import ReplicatedTensors
 from zero_ext.pipe.runtime.transport import Transport
+from zero_ext.plan.schedules import Placement
 
 
 @dataclass(frozen=True)
