@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from zero_ext.budget.measuring import weights_of
 from zero_ext.budget.planner.costs import Block, Link
 from zero_ext.budget.planner.partition import ModelCost, Part
 from zero_ext.budget.planner.state import Weights
-from zero_ext.budget.tiling import tokens_per_tile
-from zero_ext.pipe.budget.setting import weights_of
-from zero_ext.pipe.chunked_loss.kernel import rows_per_tile
+from zero_ext.budget.tiling import logit_rows_per_tile, tokens_per_tile
 
 _FP32 = 4
 _MLP = re.compile("mlp|moe|ffn|feed_?forward", re.IGNORECASE)
@@ -202,7 +201,7 @@ class _Tracer:
             products * 2 * tokens * targets * classes * self._width, 4 * tokens * targets * classes * _FP32
         )
         saved = self._width * (2 * tokens * _FP32 + 2 * self._column) + gradients * (not is_narrow)
-        tile = rows_per_tile(tokens, self._width) * classes * _FP32 * (2 if is_narrow else 1)
+        tile = logit_rows_per_tile(tokens, self._width) * classes * _FP32 * (2 if is_narrow else 1)
         peak = saved + gradients * is_narrow + tile + 2 * self.hidden
         chunked = Block(seconds / 2, seconds / 2, saved=saved, peak=peak, gradients=gradients)
         # The plain loss keeps the log-probabilities, and its backward pass makes two gradients of their size.

@@ -20,6 +20,8 @@ class Size(NamedTuple):
     floats: int = 0  # elements, such as pixels
     length: int = 0  # the longest dimension after the first
     unmasked: int = 0  # the ones in its masks, since some kernels leave out padding
+    kept_logits: int = 0  # the tokens that get logits, if the call has a say in that
+    counts: int = 0  # the product of its other integer arguments, which may be sizes too
     kind: int = 0  # plain, padded and packed rows take different kernels, and any of them may need the most
 
     def is_within(self, other: "Size", stretch: float = 1.0) -> bool:

@@ -19,6 +19,7 @@ from zero_ext.patching import overridden
 PEAK_OVER_SAVED = 1.5
 _MOST_TILES = 16
 _FEWEST_TOKENS = 128, 1024  # a tile has as many tokens as the layer is wide, within these bounds
+_LOGIT_ROWS = 32, 1024  # the fewest and the most in a tile of the chunked loss
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
@@ -26,6 +27,11 @@ def tokens_per_tile(tokens: int, width: int) -> int:
     """Each tile reads all the weights and adds to all their gradients, so small ones would be slow."""
     fewest = min(max(width, _FEWEST_TOKENS[0]), _FEWEST_TOKENS[1])
     return math.ceil(tokens / min(max(tokens // fewest, 1), _MOST_TILES))
+
+
+def logit_rows_per_tile(tokens: int, width: int) -> int:
+    """A tile of logits is a quarter of the head's size. With fewer rows, the products would wait for memory."""
+    return min(max(width // 4, _LOGIT_ROWS[0]), _LOGIT_ROWS[1], max(tokens, 1))
 
 
 class Tiling:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zero_ext import comm
 from zero_ext.budget.allocator import AllocatorPeak, has_statistics
+from zero_ext.budget.measuring import budgets_of, measure_link, size_of_inputs
 from zero_ext.budget.meter import ByteMeter
 from zero_ext.budget.offload import Offload
 from zero_ext.budget.planner import report, search
@@ -22,7 +23,7 @@ from zero_ext.budget.planner.state import Training, Weights
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError, warn
 from zero_ext.pipe.budget import setting
-from zero_ext.pipe.budget.batches import Lookahead, Sizes, size_of_inputs
+from zero_ext.pipe.budget.batches import Lookahead, Sizes
 from zero_ext.pipe.budget.rehearsal import measure_stages
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.loss import Objective
@@ -57,9 +58,9 @@ class MemoryBudget:
         self._placement, self._layouts, self._rank = model.placement, model.layouts, engine.stage_id
         self._schedule = None if model.schedule_is_open else settings.schedule
         self._reduce: str | None = settings.reduce
-        self._budgets, self._overlap = setting.budgets_of(settings, self._placement.ranks), settings.overlap
+        self._budgets, self._overlap = budgets_of(settings, self._placement.ranks), settings.overlap
         self._world = comm.world("the memory plan")
-        self._link = setting.measure_link(engine.device, min(self._budgets) * (1 - USABLE))
+        self._link = measure_link(engine.device, min(self._budgets) * (1 - USABLE))
         self._lookahead = Lookahead(self._world, has_inputs=engine.stages[0].index == 0)
         self._kept_whole, self._has_statistics = setting.limit_weights_kept_whole(engine), has_statistics(engine.device)
         self._chosen = engine.schedule_name, engine.reduce_mode

@@ -7,6 +7,7 @@ from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
 from zero_ext.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
+from zero_ext.budget.measuring import budgets_of, optimizer_cost
 from zero_ext.budget.planner import report
 from zero_ext.budget.planner.costs import Link
 from zero_ext.budget.planner.layouts import Layout, Layouts
@@ -29,9 +30,9 @@ def choose_layout(
 ) -> tuple[Layout, Layouts]:
     """Collective over the job. ``batch`` is the one to expect, if that is known. ``parsed`` is a DeepSpeedConfig."""
     device, has_budget = comm.accelerator_device(), settings.memory_budget is not None
-    rates, budgets = CPU if device.type == "cpu" else GPU, setting.budgets_of(settings, settings.stages or 1)
+    rates, budgets = CPU if device.type == "cpu" else GPU, budgets_of(settings, settings.stages or 1)
     is_known = has_budget and hasattr(optimizer, "param_groups")
-    updates = setting.optimizer_cost(optimizer, device) if is_known else OptimizerCost()
+    updates = optimizer_cost(optimizer, device) if is_known else OptimizerCost()
     training = setting.training_of(parsed, model.whole, updates, device)
     link = rates.link if has_budget else Link()
     job = Job(training, parsed.gradient_accumulation_steps, budgets, link, settings.overlap)

@@ -1,42 +1,24 @@
-"""What the planner must know about a job besides its layers: the config, the optimizer and the network."""
+"""What the planner must know about a job besides its layers: its config, and what its engine holds."""
 
 import contextlib
-import math
-import time
-from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import quantized
-from zero_ext.budget.meter import ByteMeter
-from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.measuring import budgets_of as budgets_of
+from zero_ext.budget.measuring import bytes_on, optimizer_cost, weights_of
 from zero_ext.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.config.settings import PipelineSettings
-from zero_ext.errors import ConfigError
 from zero_ext.patching import overridden
 from zero_ext.pipe import stock
 from zero_ext.pipe.optim.gradients import tied_across_ranks
-from zero_ext.tensors import bytes_by_storage, tensors_in
 
 if TYPE_CHECKING:
     from zero_ext.pipe.engine import PipelineEngine
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-
-
-def budgets_of(settings: PipelineSettings, ranks: int) -> tuple[float, ...]:
-    budget = settings.memory_budget
-    if not isinstance(budget, tuple):
-        return (budget or math.inf,) * ranks
-    if len(budget) != ranks:
-        raise ConfigError(
-            f"zero_ext.pipeline.memory_budget has {len(budget)} sizes, and a pipeline has {ranks} ranks. "
-            "Give one size for each, or one for all."
-        )
-    return budget
 
 
 def training_of(parsed: Any, model: torch.nn.Module, optimizer: OptimizerCost, device: torch.device) -> Training:
@@ -59,21 +41,6 @@ def training_of(parsed: Any, model: torch.nn.Module, optimizer: OptimizerCost, d
         offloads_weights=stock.offloads(parsed, "param") and not on_host,
         on_host=on_host,
     )
-
-
-def elements_of(parameter: torch.Tensor) -> int:
-    return getattr(parameter, "ds_numel", parameter.numel())
-
-
-def weights_of(parameters: Iterable[torch.Tensor], width: int | None = None) -> Weights:
-    """As one unit. ``width`` is the bytes of an element once the engine has cast the floating-point ones."""
-    parameters = list(dict.fromkeys(parameters))
-    packed = sum(t.nbytes for p in parameters if quantized.is_packed(p) for t in (p, *quantized.scales_of(p)))
-    parameters = [p for p in parameters if not quantized.is_packed(p)]
-    sizes = [elements_of(p) * (width if width and p.is_floating_point() else p.element_size()) for p in parameters]
-    trainable = [elements_of(p) for p in parameters if p.requires_grad]
-    frozen = sum(size for p, size in zip(parameters, sizes, strict=True) if not p.requires_grad)
-    return Weights(sum(trainable), frozen, max(trainable, default=0), sum(sizes), packed_bytes=packed)
 
 
 def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
@@ -112,10 +79,6 @@ def resident_bytes(engine: "PipelineEngine", others: Any = ()) -> int:
     return _bytes_at_rest(engine, [others, *getattr(engine.basic_optimizer, "state", {}).values()])
 
 
-def bytes_on(device: torch.device, value: Any) -> int:
-    return sum(bytes_by_storage([tensor for tensor in tensors_in(value) if tensor.device.type == device.type]).values())
-
-
 def flattening_on_host(settings: PipelineSettings) -> contextlib.AbstractContextManager[None]:
     """While an engine is built. ZeRO-1 and 2 would hold the weights twice on a device that seems to have the room."""
     if settings.memory_budget is None:
@@ -130,50 +93,3 @@ def limit_weights_kept_whole(engine: "PipelineEngine") -> int:
     if not {"max_reuse_distance", "max_live_parameters"} & engine._config.zero_config.model_fields_set:
         weights.reuse_limit = 0  # keeping them is what reduce "step" is for
     return weights.reuse_limit
-
-
-def optimizer_cost(optimizer: Any, device: torch.device) -> OptimizerCost:
-    """Torch's own optimizers are tried on scratch weights. Others may keep state elsewhere, and count as Adam."""
-    if type(optimizer).__module__.startswith("torch.optim."):
-        with contextlib.suppress(RuntimeError, TypeError, ValueError):  # one that needs a closure or sparse gradients
-            return OptimizerCost(
-                *map(max, zip(*(_tried(optimizer, g, device) for g in optimizer.param_groups), strict=True))
-            )
-    fused = any(word in type(optimizer).__name__ for word in ("Fused", "CPU"))
-    return OptimizerCost() if fused else OptimizerCost(temporaries_per_tensor=3.0)
-
-
-def _tried(optimizer: Any, group: Mapping[str, Any], device: torch.device) -> OptimizerCost:
-    def steps_on(count: int) -> tuple[float, float]:
-        weights = [torch.nn.Parameter(torch.ones(64, 64, device=device)) for _ in range(count)]
-        for weight in weights:
-            weight.grad = torch.ones_like(weight)
-        options = {key: value for key, value in group.items() if key != "param_names"}
-        twin, size = type(optimizer)([{**options, "params": weights}]), weights[0].nbytes
-        with ByteMeter() as meter:
-            twin.step()
-            twin.step()
-        return meter.live / size, (meter.peak - meter.live) / size
-
-    (_, few), (state, many) = steps_on(2), steps_on(4)
-    for_all = max(many - few, 0) / 2
-    return OptimizerCost(round(state / 4, 2), round(for_all, 2), round(max(few - 2 * for_all, 0), 2))
-
-
-def measure_link(device: torch.device, room: float) -> Link:
-    """Collective over the job. A ring is as slow as its slowest link, so one all-reduce finds that."""
-    if (world := dist.get_world_size()) == 1:
-        return Link()
-
-    def seconds(tensor: torch.Tensor) -> float:
-        start = time.perf_counter()
-        dist.all_reduce(tensor)
-        tensor[0].item()
-        return time.perf_counter() - start
-
-    size = min(2**19 if device.type == "cpu" else 2**24, int(room))
-    small, large = torch.zeros(1, device=device), torch.zeros(size // 4 + 1, device=device)
-    times = torch.tensor([min(seconds(tensor) for _ in range(4)) for tensor in (small, large)], device=device)
-    dist.all_reduce(times, dist.ReduceOp.MAX)
-    (short, long), hops = times.tolist(), 2 * (world - 1)
-    return Link(large.nbytes * hops / world / max(long - short, long / 10), short / hops)

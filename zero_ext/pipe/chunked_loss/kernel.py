@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
+from zero_ext.budget.tiling import logit_rows_per_tile
+
 Step = Callable[[torch.Tensor], torch.Tensor]
 Gradients = list[torch.Tensor | None]  # of the hidden states, the weight and the bias
 
 _ALL = slice(None)
-_FEWEST_ROWS, _MOST_ROWS = 32, 1024
 
 
 class Operands(NamedTuple):
@@ -146,12 +147,7 @@ def _zeros_for(operands: Operands, needs: Sequence[bool]) -> Gradients:
 def _tile_space(operands: Operands) -> torch.Tensor:
     """Its size does not depend on how many targets are ignored, so that a memory plan holds for any labels."""
     (tokens, width), classes = operands.hidden.shape, len(operands.weight)
-    return operands.weight.new_empty(max(rows_per_tile(tokens, width) * classes, tokens))
-
-
-def rows_per_tile(tokens: int, width: int) -> int:
-    """A tile is a quarter of the weight's size. With fewer rows, the products would wait for memory."""
-    return min(max(width // 4, _FEWEST_ROWS), _MOST_ROWS, max(tokens, 1))
+    return operands.weight.new_empty(max(logit_rows_per_tile(tokens, width) * classes, tokens))
 
 
 def _spans(length: int, longest: int) -> Iterator[slice]:
