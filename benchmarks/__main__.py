@@ -11,7 +11,6 @@ from benchmarks.launch import clusters
 from benchmarks.launch.collect import ELSEWHERE, collect
 from benchmarks.launch.signals import interruptible
 from benchmarks.report.tables import section
-from benchmarks.report.targets import judge
 from benchmarks.suites import SUITES
 
 
@@ -54,7 +53,7 @@ def _run(given: argparse.Namespace, cluster: clusters.Cluster, suites: dict[str,
         result = collect(name, given.quick, options, cluster, given.out / f"{name}.log")
         if result["status"] == ELSEWHERE:
             continue
-        suites[name] = {**result, "targets": judge(name, result)}
+        suites[name] = result
         report.save(given.out, suites)
         print(f"\n{section(name, suites[name])}\n", flush=True)
         failed += [name] * (result["status"] == "failed")

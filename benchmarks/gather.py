@@ -33,7 +33,6 @@ STOCK = next(
     for kind in (deepspeed.zero.GatheredParameters, *object.__subclasses__())
     if kind.__name__ == "GatheredParameters" and kind.__module__.startswith("deepspeed.")
 )
-PEAK_TARGET = 1.25
 
 
 class Workload(NamedTuple):
@@ -41,14 +40,13 @@ class Workload(NamedTuple):
     layers: int
     width: int
     bias: bool
-    target: float  # stock's time over ours
     rounds: int
 
 
 WORKLOADS = (
-    Workload("300 small", layers=150, width=64, bias=True, target=8, rounds=31),
-    Workload("300 large", layers=150, width=512, bias=True, target=1.5, rounds=15),
-    Workload("1 small", layers=1, width=64, bias=False, target=0.5, rounds=201),
+    Workload("300 small", layers=150, width=64, bias=True, rounds=31),
+    Workload("300 large", layers=150, width=512, bias=True, rounds=15),
+    Workload("1 small", layers=1, width=64, bias=False, rounds=201),
 )
 
 
@@ -86,7 +84,7 @@ def _measure(workload: Workload) -> Iterator[Row]:
         seconds = take_turns(actions, workload.rounds, f"{workload.name}, {mode}")
         for name, action in actions.items():
             (peak,) = worst([allocator_peak(action)])
-            row = {
+            yield {
                 "workload": workload.name,
                 "mode": mode,
                 "contender": name,
@@ -97,10 +95,6 @@ def _measure(workload: Workload) -> Iterator[Row]:
                 "peak_bytes": peak,
                 "peak_ratio": peak / gathered_bytes,
             }
-            if name == "zero_ext":
-                met = row["speedup"] >= workload.target and row["peak_ratio"] <= PEAK_TARGET
-                row.update(target=workload.target, met=met)
-            yield row
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from benchmarks import Skipped, events
 from benchmarks.fine_tuning import ACROSS_NODES, ON_GPU, QUICK, contenders
 from benchmarks.fine_tuning.contenders import Contender, Step
 from benchmarks.fine_tuning.workload import Batch, Workload
-from benchmarks.measure import bytes_sent, check_losses, on_gpu, take_turns, worst
+from benchmarks.measure import bytes_sent, check_losses, on_gpu, ratio, take_turns, worst
 from benchmarks.meters import Footprint
 from benchmarks.pipeline import compare
 from benchmarks.suites import Row
@@ -50,7 +50,8 @@ def _compare(
     seconds, first = take_turns(steps, rounds, task), rows[ZERO_3.name]
     for name, row in rows.items():
         ratios = {f"{kind}_ratio": row[f"{kind}_bytes"] / first[f"{kind}_bytes"] for kind in ("peak", "sent")}
-        yield {"workload": f"{task}, {workload.name}", **row, **ratios, **compare.timing(name, seconds)}
+        times = compare.timing(name, seconds) | ratio("over_scaled", seconds[name], seconds[SCALED.name])
+        yield {"workload": f"{task}, {workload.name}", **row, **ratios, **times}
 
 
 def _build_and_meter(build: Any, contender: Contender, workload: Workload) -> tuple[Row, Callable[[], float]]:

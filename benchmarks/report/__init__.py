@@ -9,7 +9,7 @@ from benchmarks.report.tables import page
 from benchmarks.suites import SUITES
 
 FORMAT = "zero_ext-benchmarks"
-VERSION = 1
+VERSION = 2
 
 
 def load(folder: Path) -> dict[str, Any]:
@@ -19,11 +19,13 @@ def load(folder: Path) -> dict[str, Any]:
         return {}
     try:
         results = json.loads(path.read_text(encoding="utf-8"))
-        if (results["format"], results["version"]) == (FORMAT, VERSION):
+        if results["format"] == FORMAT and results["version"] in (1, VERSION):  # version 1 only has more fields
             return dict(results["suites"])
     except (OSError, ValueError, KeyError, TypeError):
         pass
-    raise BenchmarkError(f"{path} does not hold benchmark results of version {VERSION}. Choose another --out.")
+    raise BenchmarkError(
+        f"{path} does not hold benchmark results of version {VERSION} or earlier. Choose another --out."
+    )
 
 
 def save(folder: Path, suites: dict[str, Any]) -> None:

@@ -29,10 +29,6 @@ def _milliseconds(time: float) -> str:
     return f"{time:.{0 if time >= 100 else 1 if time >= 10 else 2}f}"
 
 
-def _verdict(met: bool) -> str:
-    return "met" if met else "missed"
-
-
 _ratio, _percent = "{:.2f}".format, "{:.2%}".format
 _WHO = (Column("Workload", "workload"), Column("Contender", "contender"))
 _COUNT = Column("Micro-batches", "micro_batches")
@@ -60,6 +56,7 @@ COLUMNS = {
         *_PEAK,
         Column("Sent (MB)", "sent_bytes", _megabytes),
         *_TIME,
+        Column("Time / scaled ZeRO-3", "over_scaled", _ratio),
         Column("Tokens a second", "tokens_per_second", "{:.0f}".format),
     ),
     "long_rows": (
@@ -90,8 +87,6 @@ COLUMNS = {
         Column("Time (ms)", "ms", _milliseconds),
         Column("Stock / this", "speedup", _ratio),
         Column("Peak / gathered", "peak_ratio", _ratio),
-        Column("Target", "target", "{:g}".format),
-        Column("Verdict", "met", _verdict),
     ),
     "step_hook": (
         Column("Contender", "contender"),
@@ -119,12 +114,6 @@ COLUMNS = {
         Column("Growth of RSS", "resident_growth", _percent),
     ),
 }
-_TARGETS = (
-    Column("Target", "what"),
-    Column("Figure", "figure", "{:.3f}".format),
-    Column("At most", "at_most", "{:g}".format),
-    Column("Verdict", "met", _verdict),
-)
 
 
 def table(suite: str, rows: Iterable[Row]) -> str:
@@ -134,7 +123,7 @@ def table(suite: str, rows: Iterable[Row]) -> str:
 def page(suites: dict[str, Any]) -> str:
     legend = (
         "Times are medians over the rounds, with quartiles in brackets. Every figure is the worst rank's. "
-        '"First" is the first row of the same workload.'
+        '"First" is the first row of the same workload, and ratios of times are paired by round.'
     )
     return "\n\n".join(["# Benchmark results", legend, *(section(name, result) for name, result in suites.items())])
 
@@ -147,8 +136,6 @@ def section(suite: str, result: dict[str, Any]) -> str:
         parts.append(f"**{result['status'].capitalize()}.** {_text(result['reason'])}")
     if result["rows"]:
         parts.append(table(suite, result["rows"]))
-    if result["targets"]:
-        parts.append(_grid(_TARGETS, result["targets"]))
     return "\n\n".join([*parts, *map(_text, result["notes"])])
 
 

@@ -40,12 +40,11 @@ def test_a_run_writes_results_a_table_and_a_plot_and_keeps_earlier_suites(launch
     assert run(tmp_path, "--suite", "simulated", "--schedules", "1f1b", "--micro-batches", "64")[0] == 0
     launcher(STARTED, ("progress", "half way"), ("rows", ROW), *DONE)
     status, results = run(tmp_path, "--suite", "depth")
-    assert (status, results["format"], results["version"]) == (0, "zero_ext-benchmarks", 1)
+    assert (status, results["format"], results["version"]) == (0, "zero_ext-benchmarks", 2)
     assert results["suites"]["simulated"]["rows"][0]["over_limit"] == pytest.approx((64 + 63) / 64)
     assert results["suites"]["depth"]["rows"] == [ROW]
-    assert [target["met"] for target in results["suites"]["depth"]["targets"]] == [False]
     for text in (tmp_path / "results.md").read_text(), capsys.readouterr().out:
-        assert "Schedules on 64 ranks (simulated)" in text and "missed" in text and "a CPU" in text
+        assert "Schedules on 64 ranks (simulated)" in text and "| 9.0 " in text and "a CPU" in text
     assert {path.name for path in tmp_path.glob("*.png")} == {"simulated.png", "depth.png"}
 
 
@@ -62,8 +61,17 @@ def test_a_failed_suite_is_named_and_loses_no_other(launcher, tmp_path, messages
     status, results = run(tmp_path, "--suite", "depth", "simulated", "--schedules", "1f1b", "--micro-batches", "2")
     assert status == 1
     assert [suite["status"] for suite in results["suites"].values()] == ["failed", "done"]
-    assert reason in results["suites"]["depth"]["reason"] and not results["suites"]["depth"]["targets"]
+    assert reason in results["suites"]["depth"]["reason"]
     assert "<b>" not in (tmp_path / "results.md").read_text()
+
+
+def test_results_of_version_1_are_kept(tmp_path):
+    earlier = {"status": "done", "reason": None, "quick": False, "setting": SETTING, "notes": [], "rows": [ROW]}
+    earlier["targets"] = [{"what": "a peak", "figure": 0.9, "at_most": 0.7, "met": False}]
+    stored = {"format": "zero_ext-benchmarks", "version": 1, "suites": {"depth": earlier}}
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    status, results = run(tmp_path, "--suite", "simulated", "--schedules", "1f1b", "--micro-batches", "2")
+    assert status == 0 and results["suites"]["depth"]["rows"] == [ROW]
 
 
 def test_a_skipped_suite_is_no_failure(launcher, tmp_path):

@@ -20,7 +20,7 @@ def test_the_ring_trains_as_its_peers_do_in_less_memory_than_zero_3(tmp_path):
     result = run_ranks(2, suite, timeout=300)[0]
     rings = [row for row in result["rows"] if row["engine"] == "ring"]
     assert len(result["rows"]) == 8 and [row["peak_ratio"] < 1 for row in rings] == [True, True]
-    assert rings[1]["tokens_per_second"] and len(result["targets"]) >= 6
+    assert rings[1]["tokens_per_second"] and len(rings[1]["over_scaled_quartiles"]) == 2
     assert_reported(tmp_path, {"post_training": result})
 
 
@@ -36,5 +36,5 @@ def test_the_longest_rows_have_run_within_the_budget(tmp_path):
     result = run_ranks(2, rows_in_a_budget, timeout=300)[0]
     rows = result["rows"][:4]
     assert all(0.8 * row["budget"] < row["peak_bytes"] <= row["budget"] for row in rows), rows
-    assert all(row["tokens_ratio"] > 1 for row in rows[1:]) and len(result["targets"]) == 1
+    assert all(row["tokens_ratio"] > 1 for row in rows[1:])
     assert_reported(tmp_path, {"long_rows": result})

@@ -13,7 +13,6 @@ from benchmarks.launch.rank import setting
 from benchmarks.meters import Footprint, metered, settle
 from benchmarks.pipeline import compare, contenders, depth, hugging_face, memory, speed, workloads, zero
 from benchmarks.report import plots, tables
-from benchmarks.report.targets import judge
 from tests.harness import device, on_ranks, run_ranks
 from tests.pipe.trial import require_exact_stock, skipped_where_lacking
 from zero_ext import PipelineEngine, comm, hf
@@ -25,7 +24,7 @@ def as_result(suite, rows):
     comm.select_device(None)  # as the command's ranks do
     result = {"status": "done", "reason": None, "quick": False, "setting": setting(emulated=True), "notes": []}
     result["rows"] = list(rows)
-    return json.loads(json.dumps({**result, "targets": judge(suite, result)}))
+    return json.loads(json.dumps(result))
 
 
 def assert_reported(folder, suites):
@@ -56,12 +55,11 @@ def test_speed_and_memory(tmp_path):
     losses = named(timed, "losses", "large layers")
     assert {"stock 1f1b", "torch zbv", "zero_ext 1f1b", "zero_ext v_half, overlap", "limit"} <= set(losses)
     assert all(row["ms_quartiles"][0] <= row["ms"] <= row["ms_quartiles"][1] for row in timed["rows"])
-    ratios = [named(timed, "time_ratio", size)["zero_ext 1f1b"] for size in ("large layers", "tiny layers")]
-    assert [(target["figure"], target["met"]) for target in timed["targets"][:2]] == [(r, r <= 1) for r in ratios]
+    assert all(low <= row["time_ratio"] <= high for row in timed["rows"] for low, high in [row["time_ratio_quartiles"]])
     peaks, held = (named(counted, field, "large activations") for field in ("peak_bytes", "held_bytes"))
     assert peaks["zero_ext 1f1b"] < min(peaks["stock 1f1b"], peaks["torch 1f1b"])
     assert held["zero_ext 1f1b"] < 10_000 < held["stock 1f1b"]
-    assert [target["met"] for target in counted["targets"]] == [True]
+    assert max(row.get("tenfold_ratio", 0) for row in counted["rows"]) == pytest.approx(1, abs=0.05)
     assert_reported(tmp_path, suites[0])
     assert (tmp_path / "pipeline.png").exists()
 
@@ -210,16 +208,14 @@ def host_memory():
 def test_loading_saving_and_resuming_show_the_memory_that_a_pipeline_was_made_to_waste():
     suites = run_ranks(2, host_memory)[0]
     saved, resumed = suites.values()
-    verdicts = {target["what"].rpartition(", ")[2]: target["met"] for target in saved["targets"]}
-    assert (verdicts["save from ZeRO-3"], verdicts["save from a pipeline"]) == (True, False)
+    files = [named(saved, "units", f"save from {source}")["zero_ext"] for source in ("ZeRO-3", "a pipeline")]
+    assert files[0] <= 1.25 < files[1]
     shares = [named(saved, "unit_bytes", f"load bfloat16 files as {dtype}") for dtype in ("float32", "bfloat16")]
     assert shares[0]["zero_ext"] == pytest.approx(2 * shares[1]["zero_ext"], rel=0.01)
 
     wasted = [row["contender"] for row in resumed["rows"] if row["peak_bytes"] > 0.9 * WASTE]
     assert wasted == ["resumed as 2x1 ZeRO-0", "resumed as 1x2 ZeRO-3"]
     assert named(resumed, "state_bytes", "2x1 ZeRO-1")["exported"] == resume.LAYERS * (16 * 16 + 16) * 4
-    (target,) = resumed["targets"]
-    assert not target["met"] and any(f"({name})" in target["what"] for name in wasted)
     assert "resumed as 2x1 ZeRO-0" in tables.page(suites)
 
 
@@ -253,5 +249,5 @@ def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
 
 
 def test_the_soak_sees_a_leak():
-    targets = run_ranks(2, soaked, leaky=True)[0]["targets"]
-    assert [target["met"] for target in targets if "live" in target["what"]] == [False] * 3
+    rows = run_ranks(2, soaked, leaky=True)[0]["rows"]
+    assert [row["live_growth_bytes"] > 0 for row in rows] == [True] * 3

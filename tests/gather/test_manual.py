@@ -65,7 +65,7 @@ def test_the_moving_average_example_learns():
 
 @on_ranks(2)
 def test_the_benchmark_gives_a_row_for_each_contender():
-    benchmark.WORKLOADS = (benchmark.Workload("tiny", layers=20, width=32, bias=True, target=1, rounds=3),)
+    benchmark.WORKLOADS = (benchmark.Workload("tiny", layers=20, width=32, bias=True, rounds=3),)
     rows = benchmark.run(quick=True)
     assert [row["contender"] for row in rows] == ["stock", "zero_ext", "fsdp", "stock", "zero_ext"]
     assert all(row["peak_bytes"] >= row["gathered_bytes"] == 20 * 32 * 33 * 4 for row in rows)
