@@ -10,11 +10,17 @@ from tests.harness import ROOT, on_ranks
 from zero_ext import cli
 from zero_ext.config.settings import Settings, parse_section
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "README.md", *MANUAL]
 
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def sections_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 # The gather and memory pages need a setting of their own, and are run by those parts' tests.
@@ -28,7 +34,7 @@ def test_python_snippets_run_in_order(page):
     assert len(names) > 1
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_sections_commands_and_links(page, tmp_path, monkeypatch):
     for snippet in snippets(page, "json"):
         if snippet.startswith('"zero_ext"'):
@@ -38,8 +44,10 @@ def test_sections_commands_and_links(page, tmp_path, monkeypatch):
     for line in "".join(snippets(page, "sh")).splitlines():
         if line.startswith(("zero-ext check", "zero-ext schedule")):
             assert cli.main(shlex.split(line, comments=True)[1:]) == 0
-    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for path, section in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not section or section in sections_of(target), f"{path}#{section}"
 
 
 def test_the_configuration_page_shows_the_defaults_and_every_key():
@@ -51,9 +59,7 @@ def test_the_configuration_page_shows_the_defaults_and_every_key():
             assert f"| `{key}` |" in text
 
 
-def test_the_timelines_are_the_commands(capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "110")
+def test_the_table_of_schedules_is_the_commands(capsys):
     cli.main(["schedule", "--ranks", "4", "--micro-batches", "8"])
-    cli.main(["schedule", "ring", "--ranks", "4", "--stages-per-rank", "4"])
-    output, quoted = capsys.readouterr().out, snippets("docs/schedules.md", "text")
-    assert len(quoted) == 3 and all(snippet in output for snippet in quoted)
+    (quoted,) = snippets("docs/schedules.md", "text")
+    assert quoted in capsys.readouterr().out

@@ -172,6 +172,6 @@ def test_slurms_tasks_become_ranks():
 def test_every_command_in_the_manual_parses():
     from benchmarks.arguments import parse
 
-    lines = (ROOT / "docs" / "benchmarks.md").read_text().splitlines()
+    lines = (ROOT / "benchmarks" / "README.md").read_text().splitlines()
     commands = [shlex.split(line, comments=True)[3:] for line in lines if line.startswith("python -m benchmarks")]
     assert len(commands) > 5 and all(parse(words).suite for words in commands)
