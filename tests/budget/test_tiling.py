@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.harness import allocations, device, on_ranks
 from tests.hf.split.support import case
+from tests.hf.split.tiny_models import tiny
 from zero_ext import ZeroExtError
 from zero_ext.budget.offload import Offload
 from zero_ext.budget.recompute import recompute
@@ -55,7 +56,29 @@ def with_capacity(self, inner):
     return inner * (chosen & (chosen.cumsum(-2) <= 64))
 
 
+def best_tokens(self, inner):
+    scores = inner[..., :1]
+    chosen = scores.topk(min(200, inner.shape[-2]), dim=-2).indices
+    return inner * torch.zeros_like(scores).scatter(-2, chosen, 1.0)
+
+
+def first_tokens(self, inner):
+    kept = torch.zeros_like(inner[..., :1])
+    kept[:, :300] = 1
+    return inner * kept
+
+
+def with_counted_capacity(self, inner):
+    count = int(inner[..., 0].isfinite().sum())
+    return inner * min(1, 100 / count)
+
+
+def positions_of(inner):
+    return torch.arange(inner.shape[-2], device=inner.device)[:, None]
+
+
 TOKENWISE = {
+    "a check for empty rows": lambda self, inner: inner.view(inner.shape) if inner.shape[1] > 0 else None,
     "plain": lambda self, inner: inner,
     "dropout, twice": lambda self, inner: F.dropout(F.dropout(inner, 0.3) * 2, 0.2, inplace=True),
     "a choice for each token": lambda self, inner: inner * (inner >= inner.topk(9).values[..., -1:]),
@@ -67,6 +90,13 @@ NOT_TOKENWISE = {
     "positions": lambda self, inner: inner * torch.arange(inner.shape[-2], device=inner.device)[:, None],
     "noise": lambda self, inner: inner * torch.rand_like(inner) * torch.rand_like(inner),
     "an expert's capacity": with_capacity,
+    "the best 200 tokens": best_tokens,
+    "the best 200 tokens, by their ranks": lambda self, inner: inner * (inner.argsort(1).argsort(1) < 200),
+    "the first 300 tokens": first_tokens,
+    "the first 300 positions": lambda self, inner: inner * (positions_of(inner) < 300),
+    "another path for long rows": lambda self, inner: inner.flip(1) if inner.size(1) > 300 else inner,
+    "another path for large batches": lambda self, inner: inner * (1 + (len(inner.flatten(0, 1)) > 900)),
+    "a capacity that is counted in Python": with_counted_capacity,
     "an attribute": remembers,
     "a buffer": counts,
 }
@@ -180,3 +210,15 @@ def test_offloaded_inputs_leave_the_device_and_come_back_one_ahead():
 
     torch.testing.assert_close(gradient(Offload()), gradient(None), rtol=0, atol=0)
     assert (round(held[False]), round(held[True])) == (8, 1) and peaks[True] < peaks[False] - 3, (held, peaks)
+
+
+@on_ranks(1)
+def test_experts_without_a_capacity_are_tiled():
+    for implementation in "eager", "grouped_mm":
+        for dtype in torch.float32, torch.bfloat16:
+            with case(f"{implementation}, {dtype}"):
+                model = tiny("mixtral", intermediate_size=256, experts_implementation=implementation).to(dtype)
+                layer, tiling = Layer(model.model.layers[0].mlp), Tiling()
+                hidden = torch.randn(1, 512, model.config.hidden_size, dtype=dtype, requires_grad=True)
+                torch.testing.assert_close(tiling.around(layer, layer)(hidden), layer(hidden))
+                assert tiling.spared

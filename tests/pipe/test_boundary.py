@@ -181,3 +181,9 @@ def test_one_backward_pass_serves_all_outputs():
     trial.layers[2 * dist.get_rank()].layer.register_full_backward_pre_hook(lambda *_: passes.append(1))
     trial.step()
     assert len(passes) == trial.count
+
+
+def test_a_peers_word_names_only_a_dtype():
+    assert wire.dtype_named(wire.name_of(torch.bfloat16)) is torch.bfloat16
+    with pytest.raises(zero_ext.ZeroExtError, match="dtype 'load'"):
+        wire.dtype_named("load")

@@ -8,8 +8,9 @@ from deepspeed.accelerator import get_accelerator
 
 def has_statistics(device: torch.device) -> bool:
     """Some accelerators have none, and the CPU's reports the whole process, which grows by pages."""
-    before, sample = _bytes("current", "allocated"), torch.empty(1536, dtype=torch.uint8, device=device)
-    return sample.nbytes <= _bytes("current", "allocated") - before < 4096
+    before = _bytes("current")
+    sample = torch.empty(1536, dtype=torch.uint8, device=device)
+    return sample.nbytes <= _bytes("current") - before < 4096
 
 
 class AllocatorPeak:
@@ -19,17 +20,21 @@ class AllocatorPeak:
     """
 
     def __init__(self, room: float) -> None:
-        self._before = _bytes("current", "allocated")
-        if _bytes("peak", "active") - self._before > room:
+        self._before = _bytes("current")
+        if _bytes("peak") - self._before > room:
             get_accelerator().reset_peak_memory_stats()
-        self._mark = _bytes("peak", "active")
+        self._mark = _bytes("peak")
 
     @property
     def peak(self) -> int:
-        return mark - self._before if (mark := _bytes("peak", "active")) > self._mark else 0
+        mark = _bytes("peak")
+        return mark - self._before if mark > self._mark else 0
 
 
-def _bytes(moment: str, kind: str) -> int:
-    """A tensor stays ``active`` after it is freed, for as long as a stream, such as NCCL's, may use it."""
+def _bytes(moment: str) -> int:
+    """Not the ``active`` bytes, which depend on timing: they count freed blocks that wait for a stream, such as NCCL's.
+
+    The allocator takes those back before it runs out of memory.
+    """
     statistics: Any = get_accelerator().memory_stats() or {}
-    return statistics.get(f"{kind}_bytes.all.{moment}", statistics.get(f"allocated_bytes.all.{moment}", 0))
+    return statistics.get(f"allocated_bytes.all.{moment}", 0)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,11 +12,9 @@ from torch.utils import _pytree as pytree
 
 from zero_ext.budget.randomness import RandomState
 from zero_ext.budget.saved_tensors import SavedTensor
+from zero_ext.budget.switches import as_switched_now as as_switched_now
 from zero_ext.errors import ZeroExtError
-from zero_ext.patching import overridden
 
-_SWITCHES = ("training", "_disable_adapters", "_active_adapter")
-_HOOKS = ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs", "_forward_hooks", "_forward_hooks_with_kwargs")
 _IN_PLACE = "Make that operation out of place, or leave the layer out of checkpointable_layers."
 
 
@@ -36,26 +34,6 @@ def recompute(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any
     if versions != [tensor._version for tensor in inputs]:
         raise ZeroExtError(f"A checkpointed layer changed its input in place, so it cannot be recomputed. {_IN_PLACE}")
     return outputs
-
-
-def as_switched_now(module: torch.nn.Module, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A script may switch adapters, modes or hooks between a call and the backward pass that recomputes it."""
-    flags = [(part, {key: vars(part)[key] for key in _SWITCHES if key in vars(part)}) for part in module.modules()]
-    for part, values in flags[1:]:  # the module's own hooks are outside ``function``
-        values.update((key, vars(part)[key].copy()) for key in _HOOKS)
-    trained = [(weight, weight.requires_grad) for weight in module.parameters()]
-
-    def switched(*args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for part, values in flags:
-                if any(vars(part)[key] != value for key, value in values.items()):
-                    stack.enter_context(overridden(part, **values))
-            for weight, trains in trained:
-                if weight.requires_grad != trains:
-                    stack.callback(weight.requires_grad_(trains).requires_grad_, not trains)
-            return function(*args, **kwargs)
-
-    return switched
 
 
 def checkpoint_function(module: Any) -> Callable[..., Any]:

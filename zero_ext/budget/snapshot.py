@@ -1,7 +1,8 @@
 """What modules keep apart from their weights: attributes, buffers, and the variables of their code and their hooks.
 
 A *holder* is a dict, a list, an object's attributes or a function's variables. A *place* is one entry of a holder,
-and its *path* leads to it from a root in the same way on every rank. Installed libraries' objects are not opened.
+and its *path* leads to it from a root in the same way on every rank. Of installed libraries' objects, only modules
+and configs are opened.
 """
 
 import functools
@@ -163,7 +164,7 @@ def name_of(path: Path) -> str:
 def _holder_of(value: Any, follows_code: bool) -> Any:
     if isinstance(value, dict | list | tuple | deque | set):
         return value
-    if isinstance(value, nn.Module | types.SimpleNamespace | threading.local):
+    if isinstance(value, nn.Module | types.SimpleNamespace | threading.local) or _is_config(type(value)):
         return vars(value)
     if isinstance(value, types.FunctionType):
         return _Variables(value) if follows_code and not _is_installed(value.__globals__.get("__name__")) else None
@@ -202,6 +203,13 @@ def _parts_of(value: Any) -> dict[str, Any]:
 def _is_ours(function: Any) -> bool:
     """Such wrappers come and go, and lead to the engine."""
     return getattr(function, "__globals__", {}).get("__name__", "").startswith(("zero_ext.", "deepspeed."))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_config(kind: type) -> bool:
+    """All layers of a model share its config, so they can pass things to each other through it."""
+    ours = (base for base in kind.__mro__ if base.__module__.partition(".")[0] in ("transformers", "peft"))
+    return any(base.__name__.endswith("Config") for base in ours)
 
 
 @functools.cache

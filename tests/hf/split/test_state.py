@@ -118,6 +118,10 @@ ARRIVING = {
     "a number": (lambda _, x: SHARED.update(scale=3), lambda _, x: x * SHARED.get("scale", 1)),
     "a detached tensor": (lambda _, x: SHARED.update(skip=x.detach()), lambda _, x: x + SHARED.get("skip", 0)),
     "new containers": (nested, lambda model, x: x / sum(SHARED["by module"][model.model.layers[0]])),
+    "the config": (
+        lambda model, x: setattr(model.config, "gain", 2 + x.mean().item()),
+        lambda model, x: x * getattr(model.config, "gain", 1),
+    ),
     "an attribute": (
         lambda model, x: setattr(model.model.norm, "gain", 2 + x.mean().item()),
         lambda model, x: x * getattr(model.model.norm, "gain", 1),

@@ -10,7 +10,8 @@ import torch
 from torch import nn
 
 from zero_ext import quantized
-from zero_ext.budget.recompute import TensorTemplate, as_switched_now
+from zero_ext.budget.recompute import TensorTemplate
+from zero_ext.budget.switches import as_switched_now
 from zero_ext.budget.tiling.tiles import in_tiles
 from zero_ext.budget.tiling.trial import try_tiles
 from zero_ext.patching import overridden
@@ -25,8 +26,11 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 
 def tokens_per_tile(tokens: int, width: int) -> int:
     """Each tile reads all the weights and adds to all their gradients, so small ones would be slow."""
-    fewest = min(max(width, _FEWEST_TOKENS[0]), _FEWEST_TOKENS[1])
-    return math.ceil(tokens / min(max(tokens // fewest, 1), _MOST_TILES))
+    return math.ceil(tokens / min(max(tokens // _fewest_tokens(width), 1), _MOST_TILES))
+
+
+def _fewest_tokens(width: int) -> int:
+    return min(max(width, _FEWEST_TOKENS[0]), _FEWEST_TOKENS[1])
 
 
 def logit_rows_per_tile(tokens: int, width: int) -> int:
@@ -62,15 +66,15 @@ class Tiling:
         tokens = inputs[0].shape[:-1].numel()
         if (size := tokens_per_tile(tokens, inputs[0].shape[-1])) == tokens or is_watched(part):
             return forward(*args, **kwargs)
-        call = functools.partial(_call_filled, as_switched_now(part, forward), template)
         forms = tuple((tensor.dim(), tensor.shape[-1], tensor.dtype, tensor.requires_grad) for tensor in inputs)
         switches = *(each.training for each in part.modules()), *(each.requires_grad for each in part.parameters())
         if (key := (part, forms, switches, template.constants)) not in self._verdicts:
-            self._verdicts[key] = try_tiles(part, call, inputs)
+            call = functools.partial(_call_filled, forward, template)
+            self._verdicts[key] = try_tiles(part, call, inputs, _fewest_tokens(inputs[0].shape[-1]))
         if (per_token := self._verdicts[key]) is None:
             return forward(*args, **kwargs)
         self.spared += per_token * tokens
-        return in_tiles(call, inputs, size)
+        return in_tiles(functools.partial(_call_filled, as_switched_now(part, forward), template), inputs, size)
 
 
 def _call_filled(forward: Callable[..., Any], template: TensorTemplate, *inputs: torch.Tensor) -> Any:

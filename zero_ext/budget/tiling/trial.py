@@ -1,5 +1,6 @@
 """Tries a part of a layer on a few made-up tokens, to see whether tiles give what the whole gives and spare memory."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -7,35 +8,61 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from zero_ext.budget.randomness import RandomState
 from zero_ext.budget.snapshot import Snapshot, leaving_no_trace
+from zero_ext.budget.tiling.limits import has_limit
 from zero_ext.budget.tiling.tiles import in_tiles
 from zero_ext.tensors import StorageKey, bytes_by_storage
 
 _ROWS, _LENGTH, _TILE = 2, 23, 10  # a prime length, which no other dimension is likely to be a multiple of
 _TOLERANCE = 1e-4, 4  # the least relative error that counts, and the same in units of the last place
+_REROUTED = 0.02  # the share of tokens that rounding in 16 bits may send to another expert
 
 
-def try_tiles(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> float | None:
+def try_tiles(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor], tile: int) -> float | None:
     """The bytes for each token that tiles spare. None for a part that must run whole, or that fails on these inputs."""
     with _disable_current_modes(), leaving_no_trace(part), suppress(Exception):
         try:
-            return _try(part, call, like)
+            if has_limit(part, functools.partial(_run, call, _made_up(like, _ROWS)), _LENGTH):
+                return None
+            spared = _try(part, call, like)
+            return spared if spared is not None and _is_exact_for(tile, part, call, like) else None
         finally:
             torch.clear_autocast_cache()
     return None
+
+
+def _is_exact_for(tokens: int, part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> bool:
+    """Finds any limit below the size of a real tile, in less memory than that takes, since there is no graph."""
+    inputs = _made_up(like, 1, tokens)
+    with torch.no_grad():
+        with RandomState().replayed():
+            whole = call(*inputs)
+        with RandomState().replayed():
+            tiled = in_tiles(call, inputs, tokens // 8)
+        room = _room([whole, *inputs, *part.parameters()])
+        errors = tiled.sub_(whole).norm(dim=-1)
+        wrong = int((errors > room * whole.norm(dim=-1).mean()).sum())
+    return wrong <= tokens * _REROUTED * (room > _TOLERANCE[0])
+
+
+def _room(tensors: list[torch.Tensor]) -> float:
+    """The relative error that rounding explains."""
+    kinds = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    if torch.is_autocast_enabled(tensors[0].device.type):
+        kinds.append(torch.get_autocast_dtype(tensors[0].device.type))
+    return max(_TOLERANCE[0], _TOLERANCE[1] * max(torch.finfo(kind).eps for kind in kinds))
 
 
 def _try(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) -> float | None:
     few, inputs = _made_up(like, 1), _made_up(like, _ROWS)
     saved_for_few = _run(call, few)[1]
     state, start = Snapshot(dict(part.named_modules())), RandomState()
-    with start.replayed(), _RunningCounts() as counts:
+    with start.replayed():
         whole, saved = _run(call, inputs)
-    if counts.were_taken or not state.is_current() or whole.shape[:-1] != inputs[0].shape[:-1]:
+    if not state.is_current() or whole.shape[:-1] != inputs[0].shape[:-1]:
         return None
     if (saved - saved_for_few) < 0.9 * few[0].nbytes:
         return None
@@ -49,20 +76,17 @@ def _try(part: nn.Module, call: Callable[..., Any], like: list[torch.Tensor]) ->
     with start.replayed(), saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
         tiled = in_tiles(call, inputs, _TILE)
     found = _results(tiled, seed * is_read[..., None], inputs, weights)
-    kinds = [whole.dtype, *(tensor.dtype for tensor in (*inputs, *weights))]
-    if torch.is_autocast_enabled(whole.device.type):
-        kinds.append(torch.get_autocast_dtype(whole.device.type))
-    room = max(_TOLERANCE[0], _TOLERANCE[1] * max(torch.finfo(kind).eps for kind in kinds))
+    room = _room([whole, *inputs, *weights])
     is_exact = all((one - other).norm() <= room * other.norm() for one, other in zip(found, expected, strict=True))
     return (saved - saved_for_few) / _LENGTH if is_exact else None
 
 
-def _made_up(like: list[torch.Tensor], rows: int) -> list[torch.Tensor]:
+def _made_up(like: list[torch.Tensor], rows: int, length: int = _LENGTH) -> list[torch.Tensor]:
     """The first tokens are all alike, so that they overflow an expert whose capacity is a share of the tokens."""
     generator, made = torch.Generator().manual_seed(0), []
     for tensor in like:
-        values = torch.randn(rows, _LENGTH, tensor.shape[-1], generator=generator, device="cpu")
-        values[0, :_TILE] = values[0, 0].clone()
+        values = torch.randn(rows, length, tensor.shape[-1], generator=generator, device="cpu")
+        values[0, : length * _TILE // _LENGTH] = values[0, 0].clone()
         made.append((values if tensor.dim() == 3 else values.flatten(0, 1)).to(tensor).detach().requires_grad_())
     return made
 
@@ -87,15 +111,3 @@ def _results(output: torch.Tensor, seed: torch.Tensor, inputs: list[Any], weight
     results = [output.detach(), *(output.new_zeros(()) if each is None else each for each in gradients)]
     samples = (each.flatten()[:: each.numel() // 4099 + 1] for each in results[1 + len(inputs) :])
     return [each.to(torch.float32, copy=True) for each in (*results[: 1 + len(inputs)], *samples)]
-
-
-class _RunningCounts(TorchFunctionMode):
-    """Notices a count along the tokens, as for an expert's fixed capacity, which so few tokens would not reach."""
-
-    were_taken = False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") == "cumsum":
-            dimension = args[1] if len(args) > 1 else (kwargs or {}).get("dim", 0)
-            self.were_taken |= args[0].shape[dimension] % _LENGTH == 0
-        return function(*args, **(kwargs or {}))

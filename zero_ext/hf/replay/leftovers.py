@@ -134,7 +134,7 @@ class Leftovers(ExitStack):
         if not isinstance(code, list):
             return code
         shape, name, on_host, span = code
-        dtype, device = getattr(torch, name), torch.device("cpu") if on_host else self._device
+        dtype, device = wire.dtype_named(name), torch.device("cpu") if on_host else self._device
         if span is not None:
             value = torch.empty(shape, dtype=dtype, device=device)
             value.view(-1).view(torch.uint8).copy_(self._data[0][slice(*span)])

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from zero_ext.budget.recompute import as_switched_now
 from zero_ext.budget.snapshot import Snapshot
+from zero_ext.budget.switches import as_switched_now
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.replay import values
 from zero_ext.hf.replay.absent import running_on

@@ -19,6 +19,7 @@ from zero_ext.hf.replay import values
 from zero_ext.hf.replay.absent import UNFORESEEN, StandIn
 from zero_ext.hf.replay.anatomy import SplitError
 from zero_ext.hf.replay.values import Arguments
+from zero_ext.pipe.runtime.wire import dtype_named
 from zero_ext.tensors import become
 
 
@@ -106,7 +107,7 @@ class Tape:
             if is_new or list(self._stand_ins[number].shape) != shape:
                 device = "cpu" if on_host else self._device
                 refusal = f"a result of {name}, which an earlier stage did not send. {UNFORESEEN}"
-                fresh = StandIn.of(shape, refusal, dtype=getattr(torch, dtype), device=device)
+                fresh = StandIn.of(shape, refusal, dtype=dtype_named(dtype), device=device)
                 if is_new:
                     self._stand_ins.append(fresh)
                     self._new_slot(fresh)

@@ -17,6 +17,7 @@ from transformers import PretrainedConfig
 from zero_ext.hf.replay.anatomy import SplitError
 from zero_ext.hf.replay.showing import Tally
 from zero_ext.pipe.runtime.boundary import loaded_class
+from zero_ext.pipe.runtime.wire import dtype_named
 
 _SCALARS = frozenset((type(None), bool, int, float, str))
 _NOT_DATA = (PretrainedConfig, enum.Enum, types.ModuleType)
@@ -142,7 +143,7 @@ def decode(code: Any, known: Arguments, decode_tensor: Callable[..., torch.Tenso
     if tag in _TUPLES:
         return _TUPLES[tag](map(again, parts))
     if tag == "dtype":
-        return getattr(torch, parts[0])
+        return dtype_named(parts[0])
     if tag == "device":
         return torch.device("cpu") if parts[0] else device
     if (kind := loaded_class(*parts[:2])) is None:

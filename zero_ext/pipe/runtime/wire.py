@@ -15,6 +15,7 @@ from zero_ext.tensors import host_memory
 INLINE_BYTES = 65_536
 _MAX_TEXT_BYTES = 65_000
 _WHOLE, _SHARED, _INLINE = range(3)
+_DTYPES = {str(kind).removeprefix("torch."): kind for kind in vars(torch).values() if isinstance(kind, torch.dtype)}
 
 
 class StageIO(NamedTuple):
@@ -43,6 +44,13 @@ def read_head(head: bytes) -> tuple[tuple[int, ...], bytes]:
 
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    """From a table, so that a peer's word reaches nothing else in torch."""
+    if name not in _DTYPES:
+        raise boundary.BoundaryError(f"Another rank sent a tensor of the dtype {name!r}, which this torch lacks.")
+    return _DTYPES[name]
 
 
 def pack(values: StageIO, device: torch.device, group: Any, owner: str) -> PackedMessage:
@@ -84,7 +92,7 @@ def unpack(message: PackedMessage, device: torch.device, group: Any) -> StageIO:
             tensors.append(None)
             continue
         name, shape, on_host, route = layout
-        dtype, home = getattr(torch, name), torch.device("cpu") if on_host else device
+        dtype, home = dtype_named(name), torch.device("cpu") if on_host else device
         if route == _INLINE:
             tensors.append(tensor := torch.empty(shape, dtype=dtype, device=home))
             if tensor.numel():
