@@ -118,9 +118,9 @@ def test_rows_of_another_kind_are_measured_again():
 def test_packed_rows_keep_the_budget_after_plain_ones():
     engine, budget = start(llama(width=32, layers=4), 18e6, schedule="1f1b", partition=[2, 2]), 18e6
     engine.train_batch(iter([rows(512)] * 2))
-    assert not engine.budget.plan.choice_of(0).saves_memory
+    assert not engine.budget.plan.choice_of(0).recomputed
     assert allocations(lambda: engine.train_batch(iter([rows(512, packed=True)] * 2))).peak <= budget
-    assert engine.budget.plan.choice_of(0).saves_memory
+    assert engine.budget.plan.choice_of(0).recomputed
 
 
 @on_ranks(2, stand_in=True)

@@ -14,7 +14,6 @@ from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
 from tests.pipe.trial import Block, Trial, module_for, token_loss, tokens
-from zero_ext.budget import tiling
 from zero_ext.config.sizes import parse_bytes
 
 WIDTH, WORDS = 64, 50
@@ -47,7 +46,6 @@ class Counted(Block):
 
 
 def build(budget, kind="1f1b", layers=None, zero=0, ranks=None, pipeline=None, **options):
-    tiling._FEWEST_TOKENS = 10**6, 10**6  # or measured times would choose between tiles and recomputation
     torch.manual_seed(0)
     layers = layers() if layers else [Counted(WIDTH) for _ in range(10)]
     layers = [nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS)]
@@ -97,6 +95,17 @@ def test_the_peak_is_predicted_and_kept_as_batches_grow():
     with pytest.raises(zero_ext.ConfigError, match="shorter micro-batches"):
         engine.train_batch(data)
     assert engine.train_batch(data).isfinite() and not list(data)
+
+
+@on_ranks(2)
+def test_the_same_input_gives_the_same_plan_and_tiles_come_after_recomputing():
+    def plan_within(budget):
+        train(engine := build(budget), 128)
+        return engine.budget.plan
+
+    plan = plan_within(5e6)
+    assert plan == plan_within(5e6) and plan.choice_of(0).recomputed
+    assert not any(choice.is_tiled for rank in plan.ranks for choice in rank.choices)
 
 
 @on_ranks(2)

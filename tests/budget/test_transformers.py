@@ -9,7 +9,8 @@ import zero_ext
 from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
 from tests.harness import on_ranks
-from zero_ext.budget.estimate import CPU, Batch, Precision, estimate
+from zero_ext.budget.estimate import BatchShape, Precision, estimate
+from zero_ext.budget.planner.costs import CPU
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.hf.budget import architecture_of
 from zero_ext.hf.replay.checks import parse
@@ -42,7 +43,7 @@ def test_stages_are_balanced_by_what_their_layers_cost():
         settings = PipelineSettings(stages=2, **pipeline)
         config = parse({"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 8}, replicas=1)
         layout, _ = choose_layout(
-            architecture_of(model, model.model.layers), Batch(128, 128, targets), settings, config
+            architecture_of(model, model.model.layers), BatchShape(128, 128, targets), settings, config
         )
         return layout.partition
 
@@ -83,11 +84,11 @@ def test_a_budget_is_kept_and_changes_no_loss(lora):
     peaks = [meter.peak_of(lambda: losses.append(train(engine))) for _ in range(2)]
     plan = engine.budget.plan
     assert losses == pytest.approx(wanted, rel=1e-5)
-    assert plan.choice_of(0).saves_memory and len(set(everyones(plan))) == 1
+    assert plan.choice_of(0).recomputed and len(set(everyones(plan))) == 1
     assert max(peaks) <= budget and peaks[1] == pytest.approx(plan.ranks[engine.stage_id].peak, rel=0.1)
 
     layers = (engine.module.model.get_base_model() if lora else engine.module.model).model.layers
-    estimated = estimate(architecture_of(engine.module.model, layers), Batch(384, 192), Precision(4, 4), CPU)
+    estimated = estimate(architecture_of(engine.module.model, layers), BatchShape(384, 192), Precision(4, 4), CPU)
     measured = engine.budget.costs[-1].blocks[-2]
     assert estimated.layers[-1].block.saved == pytest.approx(measured.saved, rel=0.25 if lora else 0.1)
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from zero_ext.budget.measuring import weights_of
-from zero_ext.budget.planner.costs import Block, Link
+from zero_ext.budget.planner.costs import Block, Device
 from zero_ext.budget.planner.partition import ModelCost, Part
 from zero_ext.budget.planner.state import Weights
 from zero_ext.budget.tiling import logit_rows_per_tile, tokens_per_tile
@@ -33,24 +33,12 @@ class Architecture(NamedTuple):
     keeps_attention_scores: bool
 
 
-class Batch(NamedTuple):
+class BatchShape(NamedTuple):
     """One micro-batch."""
 
     tokens: int
     length: int  # of its sequences
     targets: float = 1.0  # the share of its tokens that carry a loss
-
-
-class Device(NamedTuple):
-    """Nominal rates. They are fixed so that a job gets the same partition every time."""
-
-    flops: float
-    bytes_per_second: float
-    link: Link
-    has_host: bool  # whose memory is not its own
-
-
-CPU, GPU = Device(6e10, 8e9, Link(1.25e9, 1e-4), False), Device(3e14, 1.5e12, Link(12.5e9, 2e-5), True)
 
 
 class Precision(NamedTuple):
@@ -59,7 +47,7 @@ class Precision(NamedTuple):
     bits: int | None = None  # count the layers' frozen linear weights as if they were quantized
 
 
-def estimate(architecture: Architecture, batch: Batch, precision: Precision, device: Device) -> ModelCost:
+def estimate(architecture: Architecture, batch: BatchShape, precision: Precision, device: Device) -> ModelCost:
     tracer, model, layers = _Tracer(architecture, batch, precision, device), architecture.whole, architecture.layers
     head = [] if architecture.head is None else list(architecture.head.parameters())
     embedded = {p for module in model.modules() if isinstance(module, nn.Embedding) for p in module.parameters()}
@@ -95,7 +83,7 @@ class _Product(NamedTuple):
 
 
 class _Tracer:
-    def __init__(self, model: Architecture, batch: Batch, precision: Precision, device: Device) -> None:
+    def __init__(self, model: Architecture, batch: BatchShape, precision: Precision, device: Device) -> None:
         self._model, self._batch, self._precision, self._device = model, batch, precision, device
         self._width = model.width
         self._column = batch.tokens * precision.activation_bytes  # the bytes of one feature, for all tokens
@@ -127,9 +115,9 @@ class _Tracer:
         dequantized = max((p.inputs * p.outputs for p in products), default=0) * bool(weights.packed_bytes)
         matrix = max(weights.largest, dequantized) * precision.weight_bytes
         block = Block(
-            forward=self._seconds(sum(flops) + attention, 2 * saved),
-            input_backward=self._seconds(sum(flops) + 2.5 * attention, 3 * saved) * has_backward,
-            weight_backward=self._seconds(sum(f for f, p in zip(flops, products, strict=True) if p.trains), 0),
+            forward=self._device.seconds(sum(flops) + attention, 2 * saved),
+            input_backward=self._device.seconds(sum(flops) + 2.5 * attention, 3 * saved) * has_backward,
+            weight_backward=self._device.seconds(sum(f for f, p in zip(flops, products, strict=True) if p.trains), 0),
             input=self.hidden * has_backward,
             saved=saved * has_backward,
             peak=saved * has_backward + 2 * self._column * widest + matrix + self.hidden,
@@ -145,7 +133,9 @@ class _Tracer:
             # The tiles' gradients of all the MLP's weights add up beside the step's.
             of_weights = matrix + sum(p.inputs * p.outputs for p in in_mlp if p.trains) * precision.weight_bytes
             in_tile = share * (of_mlp + 2 * self._column * widest) + of_weights
-            again = self._seconds(sum(f for f, p in zip(flops, products, strict=True) if p in in_mlp) * 2 / 3, of_mlp)
+            again = self._device.seconds(
+                sum(f for f, p in zip(flops, products, strict=True) if p in in_mlp) * 2 / 3, of_mlp
+            )
             tiled = block._replace(
                 input_backward=block.input_backward + again,
                 saved=kept,
@@ -183,11 +173,11 @@ class _Tracer:
         matrices = [p for p in parameters if p.dim() > 1 and p not in tables]
         flops, gradients = 2 * self._batch.tokens * sum(p.numel() for p in matrices), weights.trainable
         gradients *= self._precision.weight_bytes
-        backward = self._seconds(2 * flops * any(p.requires_grad for p in matrices), 3 * gradients)
+        backward = self._device.seconds(2 * flops * any(p.requires_grad for p in matrices), 3 * gradients)
         peak = weights.largest * self._precision.weight_bytes + 2 * self.hidden
         rotary = 2 * self._batch.length * self._model.head_width * self._precision.weight_bytes
         saved = rotary + 3 * self._batch.tokens * torch.int64.itemsize  # with the ids, the labels and the positions
-        forward = self._seconds(flops, self.hidden)
+        forward = self._device.seconds(flops, self.hidden)
         return Part(Block(forward, 0, backward, saved=saved, peak=peak, gradients=gradients), weights)
 
     def head(self, parameters: list[nn.Parameter]) -> tuple[Part, Block]:
@@ -197,7 +187,7 @@ class _Tracer:
         is_narrow = self._precision.activation_bytes < _FP32
         gradients = weights.trainable * self._precision.weight_bytes
         products = 2 + trains + (trains and is_narrow)
-        seconds = self._seconds(
+        seconds = self._device.seconds(
             products * 2 * tokens * targets * classes * self._width, 4 * tokens * targets * classes * _FP32
         )
         saved = self._width * (2 * tokens * _FP32 + 2 * self._column) + gradients * (not is_narrow)
@@ -225,9 +215,6 @@ class _Tracer:
                 times = copies * (self._model.active_experts or 1.0 if is_routed else 1.0)
                 trains, part = parameter.requires_grad, name.partition(".")[0]
                 yield _Product(inputs, outputs, times, trains, part, "lora_" in name, trains or "base_layer" in name)
-
-    def _seconds(self, flops: float, moved: float) -> float:
-        return flops / self._device.flops + moved / self._device.bytes_per_second
 
 
 def _is_checkpointed(layer: nn.Module) -> bool:

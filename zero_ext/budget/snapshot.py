@@ -164,7 +164,7 @@ def name_of(path: Path) -> str:
 def _holder_of(value: Any, follows_code: bool) -> Any:
     if isinstance(value, dict | list | tuple | deque | set):
         return value
-    if isinstance(value, nn.Module | types.SimpleNamespace | threading.local) or _is_config(type(value)):
+    if isinstance(value, nn.Module | types.SimpleNamespace | threading.local) or _is_config(value.__class__):
         return vars(value)
     if isinstance(value, types.FunctionType):
         return _Variables(value) if follows_code and not _is_installed(value.__globals__.get("__name__")) else None

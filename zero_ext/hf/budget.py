@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from zero_ext.budget.estimate import Architecture, Batch
+from zero_ext.budget.estimate import Architecture, BatchShape
 from zero_ext.budget.randomness import same_random_state_after
 from zero_ext.errors import ConfigError
 from zero_ext.pipe.loss import IGNORED
 
 _EXAMPLES = 64
 
-expected: weakref.WeakKeyDictionary[nn.Module, Batch] = weakref.WeakKeyDictionary()
+expected: weakref.WeakKeyDictionary[nn.Module, BatchShape] = weakref.WeakKeyDictionary()
 
 
 def expect_batch(model: nn.Module, tokens: int, length: int, targets: float = 1.0) -> None:
@@ -23,7 +23,7 @@ def expect_batch(model: nn.Module, tokens: int, length: int, targets: float = 1.
         raise ConfigError(
             f"expect_batch needs 1 <= length <= tokens and a share of targets, and got {tokens, length, targets}."
         )
-    expected[model] = Batch(tokens, length, targets)
+    expected[model] = BatchShape(tokens, length, targets)
 
 
 def expect_batches_of(model: Any, dataset: Any, rows: int) -> None:

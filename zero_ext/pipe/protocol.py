@@ -1,4 +1,4 @@
-"""What the engine asks of the module that it runs. A list of layers and a split Transformers model both answer."""
+"""What the engine asks of the module that it runs, and what it offers to its budget and its reports."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, runtime_checkable
@@ -6,15 +6,18 @@ from typing import Any, Protocol, runtime_checkable
 from torch import nn
 
 from zero_ext.budget.planner.layouts import Layouts
-from zero_ext.engine_view import StockPipelineEngine
+from zero_ext.engine_view import OwnPipelineEngine, StockPipelineEngine
 from zero_ext.pipe.checkpoint.views import PipelineView
 from zero_ext.pipe.loss import Objective
+from zero_ext.pipe.runtime.clock import Clock
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.plan.schedules import Placement
 
 
 @runtime_checkable
 class Pipelined(Protocol):
+    """A list of layers and a split Transformers model both answer."""
+
     placement: Placement
     takes_whole_batch: bool  # a micro-batch goes to the first stage whole, and is no pair of inputs and labels
     takes_whole_optimizer: bool  # the user makes it for the whole model, and not for this rank's layers
@@ -39,3 +42,18 @@ class Pipelined(Protocol):
 
     def checkpoint_view(self, engine: StockPipelineEngine) -> PipelineView:
         """This rank's tensors, under the names that they have in every layout."""
+
+
+class SteppingEngine(OwnPipelineEngine, Protocol):
+    """zero_ext's ``PipelineEngine``, which its own parts cannot import."""
+
+    clock: Clock
+    schedule_name: str
+    reduce_mode: str | None
+
+    @property
+    def pipelined(self) -> Pipelined: ...
+
+    def set_schedule(self, name: str, reduce: str | None = None) -> None: ...
+
+    def rehearse(self, inputs: Any, labels: Any, objective: Objective | None) -> None: ...

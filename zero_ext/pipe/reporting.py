@@ -9,6 +9,7 @@ from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
+from zero_ext.pipe.protocol import SteppingEngine
 from zero_ext.pipe.runtime.clock import Activity
 from zero_ext.plan.schedules import RING
 
@@ -23,7 +24,7 @@ _KINDS = {
 _TRANSFER_TIMERS = ["pipe_send_output", "pipe_send_grad", "pipe_recv_input", "pipe_recv_grad"]
 
 
-def pipeline_stats(engine: Any) -> list[dict[str, Any]]:
+def pipeline_stats(engine: SteppingEngine) -> list[dict[str, Any]]:
     """Collective. A dict for each stage, with the times of the last training step.
 
     Of a stage's replicas, the busiest gives the figures, since the others wait for it. In a ring, all that a rank
@@ -43,7 +44,7 @@ def _gathered(rows: list[dict[str, Any]], group: comm.Group) -> list[dict[str, A
     return [row for message in group.all_gather(json.dumps(rows).encode()) for row in json.loads(message)]
 
 
-def _own_rows(engine: Any) -> list[dict[str, Any]]:
+def _own_rows(engine: SteppingEngine) -> list[dict[str, Any]]:
     seconds = engine.clock.seconds()
     total, rows = sum(seconds.values()), []
     layers_of = {stage.index: list(stage.layers) for stage in engine.stages}
@@ -60,7 +61,7 @@ def _own_rows(engine: Any) -> list[dict[str, Any]]:
     return rows
 
 
-def _peak_bytes(engine: Any) -> int:
+def _peak_bytes(engine: SteppingEngine) -> int:
     """Active bytes include the buffers that NCCL still holds. On a CPU, the process's peak has to serve."""
     if engine.device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -68,7 +69,7 @@ def _peak_bytes(engine: Any) -> int:
     return (accelerator.memory_stats() or {}).get("active_bytes.all.peak") or accelerator.max_memory_allocated()
 
 
-def after_training(engine: Any) -> None:
+def after_training(engine: SteppingEngine) -> None:
     every = engine.steps_per_print()
     if every and engine.global_steps % every == 0:
         _print_step(engine, every)
@@ -76,7 +77,7 @@ def after_training(engine: Any) -> None:
         _write_step(engine)
 
 
-def _print_step(engine: Any, steps: int) -> None:
+def _print_step(engine: SteppingEngine, steps: int) -> None:
     timer = engine.timers("train_batch")
     # Older releases have no elapsed_total, and their elapsed gives the total.
     seconds = getattr(timer, "elapsed_total", timer.elapsed)(reset=True) / 1000 / steps
@@ -89,7 +90,7 @@ def _print_step(engine: Any, steps: int) -> None:
         engine.timers.log(_TRANSFER_TIMERS)
 
 
-def _write_step(engine: Any) -> None:
+def _write_step(engine: SteppingEngine) -> None:
     """The monitor writes on rank 0, so the busy shares are those of its pipeline."""
     if 0 not in engine.grid.pp_group:
         return
@@ -102,11 +103,11 @@ def _write_step(engine: Any) -> None:
         _write(engine, figures)
 
 
-def after_evaluation(engine: Any, loss: Any) -> None:
+def after_evaluation(engine: SteppingEngine, loss: Any) -> None:
     if engine.global_rank == 0 and engine.monitor.enabled and isinstance(loss, torch.Tensor):
         _write(engine, {"Train/Samples/eval_loss": loss.mean().item()})
 
 
-def _write(engine: Any, figures: dict[str, float]) -> None:
+def _write(engine: SteppingEngine, figures: dict[str, float]) -> None:
     engine.summary_events = [(name, value, engine.global_samples) for name, value in figures.items()]
     engine.monitor.write_events(engine.summary_events)

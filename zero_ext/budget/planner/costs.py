@@ -2,14 +2,15 @@
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from zero_ext.budget import policy
+
 # A weight pass that runs on its own reads activations and gradients from memory a second time.
 _SPLIT_OVERHEAD = 1.1
-# Where whole layers fit too, tiles must win by this factor, so that noise in measured times does not decide.
-_TILES_MUST_WIN_BY = 1.05
 
 
 class Block(NamedTuple):
@@ -63,6 +64,26 @@ class Link(NamedTuple):
 
     def seconds(self, size: float) -> float:
         return self.latency + size / self.bytes_per_second
+
+
+class Device(NamedTuple):
+    """Nominal rates. Plans use no measured ones, so that a job gets the same plan every time."""
+
+    flops: float
+    bytes_per_second: float
+    link: Link
+    has_host: bool  # whose memory is not its own
+
+    def seconds(self, flops: float, moved_bytes: float) -> float:
+        return flops / self.flops + moved_bytes / self.bytes_per_second
+
+
+CPU = Device(6e10, 8e9, Link(1.25e9, 1e-4), has_host=False)
+GPU = Device(4e14, 1.5e12, Link(12.5e9, 2e-5), has_host=True)
+
+
+def nominal_device(kind: str) -> Device:
+    return CPU if kind == "cpu" else GPU
 
 
 class Memory(NamedTuple):
@@ -144,23 +165,32 @@ class Ladder:
 
 
 class Choices:
-    """All of a stage's ladders. Host memory is taken only where nothing else fits."""
+    """All of a stage's ladders."""
 
     def __init__(self, stage: StageCost) -> None:
-        tilings = [False, True] if any(block.tiled for block in stage.blocks) else [False]
-        offloads = [False, True] if any(block.movable for block in stage.blocks) else [False]
-        self._ladders = [[Ladder(stage, tiled, offloaded) for tiled in tilings] for offloaded in offloads]
+        self._can_tile = any(block.tiled for block in stage.blocks)
+        self._can_offload = any(block.movable for block in stage.blocks)
+        ways = itertools.product(sorted({False, self._can_offload}), sorted({False, self._can_tile}))
+        self._ladders = {(offloaded, tiled): Ladder(stage, tiled, offloaded) for offloaded, tiled in ways}
 
     def leanest(self, size: Callable[[Choice], float] = lambda choice: choice.memory.peak) -> Choice:
-        return min((ladder.at(ladder.top) for ladders in self._ladders for ladder in ladders), key=size)
+        return min((ladder.at(ladder.top) for ladder in self._ladders.values()), key=size)
 
-    def fastest(self, fits: Callable[[Choice], bool]) -> Choice | None:
-        for ladders in self._ladders:
-            if not (whole := ladders[0].at(0)).recomputed and fits(whole):
-                return whole
-            if fitting := [ladder.lowest(fits) for ladder in ladders if fits(ladder.at(ladder.top))]:
-                return min(fitting, key=lambda one: (one.forward + one.backward) * _TILES_MUST_WIN_BY**one.is_tiled)
-        return None
+    def within(self, room: float, size: Callable[[Choice], float]) -> Choice | None:
+        """What the policy chooses, with the fewest recomputed layers that fit. None if nothing does."""
+        plain = self._ladders[False, False]
+        if size(plain.at(0)) <= room:
+            return plain.at(0)
+        tops = {way: size(ladder.at(ladder.top)) for way, ladder in self._ladders.items()}
+        offloads = self._can_offload
+        tiles = self._can_tile and tops[False, True] < tops[False, False]
+        rise = tops[offloads, tiles]
+        for_whole_layers = max(tops[offloaded, False] - tops[offloaded, tiles] for offloaded in (False, offloads))
+        chosen = policy.choose(policy.Need(rise, tops[False, tiles] - rise, for_whole_layers), room)
+        way = chosen.is_offloaded and offloads, chosen.is_tiled and tiles
+        if tops[way] > room:  # savings need not add up
+            way = min(tops, key=tops.__getitem__)
+        return self._ladders[way].lowest(lambda one: size(one) <= room) if tops[way] <= room else None
 
 
 choices_of = functools.lru_cache(maxsize=4096)(Choices)

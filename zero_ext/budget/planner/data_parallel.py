@@ -48,7 +48,7 @@ def under_ring(script: Script, job: Job) -> Outlook:
     head = model.plain_head if script.reads_logits else model.head.block
     served = (part.block for part in mine for _ in range(ranks))
     choices = choices_of(StageCost((model.embedding.block, *served, head), 0, 0, False))
-    chosen = choices.fastest(lambda one: fixed + one.memory.peak <= usable) or choices.leanest()
+    chosen = choices.within(usable - fixed, lambda one: one.memory.peak) or choices.leanest()
     peak = max(fixed + chosen.memory.peak, resident + max(state.at_step, gradients + held.largest * width))
 
     owners, transfer = owners_of([1] * len(model.layers), ranks), job.link.seconds(model.hidden)

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.planner.costs import GPU, Link
 
 Move = Literal["activations", "weights"]
 
@@ -15,7 +15,6 @@ Move = Literal["activations", "weights"]
 HOST_SECONDS_PER_LAYER = 5e-4
 HOST_SECONDS_PER_HOP = 2e-4  # to post a receive and a send, and to switch to another caller's state
 HOST_SECONDS_PER_COLLECTIVE = 1e-4
-NOMINAL_FLOPS = 4e14  # that a GPU sustains
 
 _STATE_PER_TRAINED_BYTE = 7  # a gradient, a master weight and Adam's two moments, for 16-bit weights
 _NOT_MUCH_LARGER = 1.25
@@ -55,7 +54,7 @@ def quicker_move(
     """For one call. ``layer_seconds`` is one layer's forward time on one rank, or 0 if it has not been measured."""
     if stages == 1:
         return "weights"  # every rank owns every layer, so no batch has anywhere to go
-    layer_seconds = layer_seconds or forward_seconds(job, tokens, NOMINAL_FLOPS)
+    layer_seconds = layer_seconds or forward_seconds(job, tokens, GPU.flops)
     with_activations = call_seconds(job, stages, "activations", hidden_bytes, trains, link, layer_seconds)
     with_weights = call_seconds(job, stages, "weights", hidden_bytes, trains, link, layer_seconds)
     return "weights" if with_weights < with_activations else "activations"

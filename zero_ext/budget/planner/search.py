@@ -14,7 +14,7 @@ from zero_ext.plan.schedules import Action, Placement
 
 # The share of a budget that a plan may use. The rest is for kernels' scratch space and for fetched data.
 USABLE = 0.975
-# A later candidate must be this much better to win, so that noise in measured times does not decide.
+# A later candidate must be this much better to win, since the times are only nominal.
 _CLEARLY = 0.98
 
 Budgets = tuple[float, ...]  # one for each rank of a pipeline
@@ -128,7 +128,7 @@ def plan_for(
 def fit_rank(
     mode: Mode, placement: Placement, rank: int, stages: Sequence[StageCost], weights: Weights, job: Job
 ) -> RankPlan:
-    """The fastest choices with which the rank fits or, if nothing fits, those that need the least memory."""
+    """The policy's choices, with which the rank fits, or, if nothing fits, those that need the least memory."""
     state, moments = footprint(weights, job.training, mode.reduce), _moments(mode, placement, job, rank)
     choices = [choices_of(stage) for stage in stages]
     gradients = [sum(block.gradients for block in stage.blocks) for stage in stages]
@@ -148,8 +148,7 @@ def fit_rank(
     limit = max(usable, at_step, state.at_start, in_passes(0, chosen[0]))
     # A later stage holds fewer micro-batches, so keeping one of its layers takes fewer bytes.
     for position in reversed(range(len(stages))):
-        fastest = choices[position].fastest(lambda choice: in_passes(position, choice) <= limit)  # noqa: B023
-        chosen[position] = fastest or chosen[position]
+        chosen[position] = choices[position].within(limit, functools.partial(in_passes, position)) or chosen[position]
     phases = Peaks(in_passes(0, chosen[0]), at_step)
     peak = max(*phases, state.at_start)
     sent = traffic(weights, job.training, mode.reduce)
@@ -163,13 +162,13 @@ def fit_rank(
 
 
 def choice_within(stage: StageCost, planned: Choice, spare: float) -> Choice:
-    """For a smaller micro-batch than the plan's: the fastest choice that stays within the same bytes."""
+    """For a smaller micro-batch than the plan's: the choice that stays within the same bytes."""
     limits = Memory._make(figure + spare for figure in planned.memory)
 
-    def fits(choice: Choice) -> bool:
-        return all(figure <= limit for figure, limit in zip(choice.memory, limits, strict=True))
+    def excess(choice: Choice) -> float:
+        return max(figure - limit for figure, limit in zip(choice.memory, limits, strict=True))
 
-    return choices_of(stage).fastest(fits) or planned
+    return choices_of(stage).within(0, excess) or planned
 
 
 _ordered = functools.lru_cache(maxsize=16)(ordered_actions)

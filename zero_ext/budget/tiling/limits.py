@@ -96,8 +96,7 @@ class _LimitWatch(TorchFunctionMode):
 
 
 def _is_sliced_beyond_its_end(tensor: torch.Tensor, index: Any) -> bool:
-    parts = index if isinstance(index, tuple) else (index,)
-    parts = [part for part in parts if part is not None]
+    parts = [part for part in (index if isinstance(index, tuple) else (index,)) if part is not None]
     ellipsis = next((place for place, part in enumerate(parts) if part is Ellipsis), len(parts))
     from_the_front = zip(parts[:ellipsis], tensor.shape, strict=False)
     from_the_back = zip(parts[:ellipsis:-1], tensor.shape[::-1], strict=False)

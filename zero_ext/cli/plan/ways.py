@@ -9,9 +9,9 @@ import torch
 import transformers
 from torch import nn
 
-from zero_ext.budget.estimate import CPU, GPU, Batch, Precision, estimate
+from zero_ext.budget.estimate import BatchShape, Precision, estimate
 from zero_ext.budget.planner import data_parallel
-from zero_ext.budget.planner.costs import Choice, Link
+from zero_ext.budget.planner.costs import Choice, Link, nominal_device
 from zero_ext.budget.planner.layouts import Layout, Layouts
 from zero_ext.budget.planner.partition import ModelCost, can_cut
 from zero_ext.budget.planner.search import Job
@@ -91,8 +91,11 @@ class Planner:
 
     def _estimate(self, tokens: int) -> ModelCost:
         args = self._args
-        batch, precision = Batch(tokens * args.micro_batch_size, tokens), Precision(self._width, self._width, args.bits)
-        return estimate(self.architecture, batch, precision, CPU if args.device == "cpu" else GPU)
+        batch, precision = (
+            BatchShape(tokens * args.micro_batch_size, tokens),
+            Precision(self._width, self._width, args.bits),
+        )
+        return estimate(self.architecture, batch, precision, nominal_device(args.device))
 
     def _job(self, way: Way) -> Job:
         args, replicas = self._args, self._args.ranks // way.stages

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ConfigError
 from zero_ext.plan.schedules import RING, Placement
 
 _SPLIT = "_zero_ext_split"
-_engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Any]] = weakref.WeakKeyDictionary()
+_engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
 
 
 class Split(NamedTuple):
@@ -24,7 +25,7 @@ def remember(model: nn.Module, survey: Any, schedule: str, placement: Placement,
     vars(model)[_SPLIT] = Split(survey, schedule, placement, partition, _shapes(model))
 
 
-def remember_engine(model: nn.Module, engine: Any) -> None:
+def remember_engine(model: nn.Module, engine: Engine) -> None:
     _engines[model] = weakref.ref(engine)
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from zero_ext import quantized
 from zero_ext.budget.planner.layouts import Layouts
 from zero_ext.comm import accelerator_device
+from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf.replay import objectives
 from zero_ext.hf.replay.absent import CALL_INSTEAD
@@ -70,7 +71,7 @@ class SplitModel(HeldPart):
             raise ZeroExtError(f"A split model runs through the engine's train_batch and eval_batch. {CALL_INSTEAD}")
         return stage_pass(*inputs)
 
-    def checkpoint_view(self, engine: Any) -> SplitModelView:
+    def checkpoint_view(self, engine: StockPipelineEngine) -> SplitModelView:
         return SplitModelView(engine)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:

@@ -7,15 +7,15 @@ import pickle
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from zero_ext import comm
 from zero_ext.budget.allocator import AllocatorPeak, has_statistics
-from zero_ext.budget.measuring import budgets_of, measure_link, size_of_inputs
+from zero_ext.budget.measuring import budgets_of, size_of_inputs
 from zero_ext.budget.meter import ByteMeter
 from zero_ext.budget.offload import Offload
 from zero_ext.budget.planner import report, search
-from zero_ext.budget.planner.costs import Choice, StageCost, choices_of
+from zero_ext.budget.planner.costs import Choice, StageCost, choices_of, nominal_device
 from zero_ext.budget.planner.layouts import Layout
 from zero_ext.budget.planner.search import USABLE, Job, Peaks, Plan
 from zero_ext.budget.planner.sizes import Costs, Measurements, Size, largest
@@ -27,12 +27,10 @@ from zero_ext.pipe.budget.batches import Lookahead, Sizes
 from zero_ext.pipe.budget.rehearsal import measure_stages
 from zero_ext.pipe.data import Feed
 from zero_ext.pipe.loss import Objective
+from zero_ext.pipe.protocol import SteppingEngine
 from zero_ext.pipe.runtime.stage import Stage
 from zero_ext.plan import schedules
 from zero_ext.tensors import size_of
-
-if TYPE_CHECKING:
-    from zero_ext.pipe.engine import PipelineEngine
 
 _LOOKAHEAD = 0.01  # the share of the budget that micro-batches fetched ahead of their turn may take
 _MUCH_SMALLER = 0.7  # a micro-batch that is this much smaller than any measured one is worth measuring too
@@ -40,7 +38,7 @@ _CHECKED_STEPS = 2  # after each new plan. The first step of all may lack the op
 
 
 class _Step(NamedTuple):
-    engine: "PipelineEngine"
+    engine: SteppingEngine
     feed: Feed
     objective: Objective | None
     sizes: list[Sizes]
@@ -53,14 +51,14 @@ class _FetchFailed(Exception):
 class MemoryBudget:
     """``plan`` is the plan for the largest micro-batch so far, and None until the first training step."""
 
-    def __init__(self, engine: "PipelineEngine", settings: PipelineSettings) -> None:
+    def __init__(self, engine: SteppingEngine, settings: PipelineSettings) -> None:
         model = engine.pipelined
         self._placement, self._layouts, self._rank = model.placement, model.layouts, engine.stage_id
         self._schedule = None if model.schedule_is_open else settings.schedule
         self._reduce: str | None = settings.reduce
         self._budgets, self._overlap = budgets_of(settings, self._placement.ranks), settings.overlap
         self._world = comm.world("the memory plan")
-        self._link = measure_link(engine.device, min(self._budgets) * (1 - USABLE))
+        self._link = nominal_device(engine.device.type).link
         self._lookahead = Lookahead(self._world, has_inputs=engine.stages[0].index == 0)
         self._kept_whole, self._has_statistics = setting.limit_weights_kept_whole(engine), has_statistics(engine.device)
         self._chosen = engine.schedule_name, engine.reduce_mode
@@ -76,7 +74,7 @@ class MemoryBudget:
         self._plans: dict[Any, tuple[Plan, Job]] = {}
         self._unforeseen, self._all_unforeseen = Peaks(), (Peaks(),) * self._placement.ranks  # this rank's, and agreed
 
-    def before_step(self, engine: "PipelineEngine", feed: Feed, count: int, objective: Objective | None) -> None:
+    def before_step(self, engine: SteppingEngine, feed: Feed, count: int, objective: Objective | None) -> None:
         """Collective. Measures the stages if this step has a micro-batch larger than any before, and plans."""
         self._upcoming = {}
         for stage in engine.stages:
@@ -122,7 +120,7 @@ class MemoryBudget:
         stage.is_tiled, stage.offload = choice.is_tiled, Offload() if choice.is_offloaded else None
 
     @contextmanager
-    def checking(self, engine: "PipelineEngine") -> Iterator[Callable[[], None]]:
+    def checking(self, engine: SteppingEngine) -> Iterator[Callable[[], None]]:
         """Around a step, which calls what this gives when its passes are over. The next plan has what was missed."""
         if self.plan is None or not (self._has_statistics and self._steps_to_check):
             yield lambda: None
@@ -144,7 +142,7 @@ class MemoryBudget:
         self._steps_to_check -= 1
 
     @contextmanager
-    def evaluating(self, engine: "PipelineEngine") -> Iterator[None]:
+    def evaluating(self, engine: SteppingEngine) -> Iterator[None]:
         """Collective. An evaluation keeps no activations, so there is nothing to choose: it fits, or it is refused."""
         if self._is_evaluating:
             yield
@@ -267,7 +265,7 @@ class MemoryBudget:
                 picks[sizes] = search.choice_within(own, planned, spare), own
             self._upcoming[stage.index] = deque((*picks.get(sizes, picks[()]), sizes) for sizes in step.sizes)
 
-    def _announce(self, engine: "PipelineEngine", plan: Plan, job: Job) -> None:
+    def _announce(self, engine: SteppingEngine, plan: Plan, job: Job) -> None:
         """Again only when a choice has changed."""
         choices = (choice for rank in plan.ranks for choice in rank.choices)
         choices_made = repr((plan.mode, [(each.recomputed, each.is_tiled, each.is_offloaded) for each in choices]))

@@ -6,10 +6,10 @@ from typing import Any
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
-from zero_ext.budget.estimate import CPU, GPU, Architecture, Batch, Precision, estimate
+from zero_ext.budget.estimate import Architecture, BatchShape, Precision, estimate
 from zero_ext.budget.measuring import budgets_of, optimizer_cost
 from zero_ext.budget.planner import report
-from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.planner.costs import Link, nominal_device
 from zero_ext.budget.planner.layouts import Layout, Layouts
 from zero_ext.budget.planner.partition import ModelCost
 from zero_ext.budget.planner.search import Job
@@ -26,11 +26,12 @@ _SHORTER = 1, 1 / 2, 1 / 8, 1 / 32, 1 / 512  # of a guessed length that does not
 
 
 def choose_layout(
-    model: Architecture, batch: Batch | None, settings: PipelineSettings, parsed: Any, optimizer: Any = None
+    model: Architecture, batch: BatchShape | None, settings: PipelineSettings, parsed: Any, optimizer: Any = None
 ) -> tuple[Layout, Layouts]:
     """Collective over the job. ``batch`` is the one to expect, if that is known. ``parsed`` is a DeepSpeedConfig."""
     device, has_budget = comm.accelerator_device(), settings.memory_budget is not None
-    rates, budgets = CPU if device.type == "cpu" else GPU, budgets_of(settings, settings.stages or 1)
+    rates = nominal_device(device.type)
+    budgets = budgets_of(settings, settings.stages or 1)
     is_known = has_budget and hasattr(optimizer, "param_groups")
     updates = optimizer_cost(optimizer, device) if is_known else OptimizerCost()
     training = setting.training_of(parsed, model.whole, updates, device)
@@ -39,12 +40,12 @@ def choose_layout(
     precision = Precision(training.weight_bytes, 2 if parsed.torch_autocast_enabled else training.weight_bytes)
 
     length = min(model.longest_row or _LONG_LENGTH, _LONG_LENGTH if has_budget else _USUAL_LENGTH)
-    is_guess, batch = batch is None, batch or Batch(parsed.train_micro_batch_size_per_gpu * length, length)
+    is_guess, batch = batch is None, batch or BatchShape(parsed.train_micro_batch_size_per_gpu * length, length)
     figures = is_guess, *batch[:2], round(100 * batch.targets)
     any_guess, tokens, length, percent = comm.world("the choice of a partition").max(*figures)
 
     def cost_at(scale: float) -> ModelCost:
-        scaled = Batch(math.ceil(tokens * scale), math.ceil(length * scale), percent / 100)
+        scaled = BatchShape(math.ceil(tokens * scale), math.ceil(length * scale), percent / 100)
         return estimate(model, scaled, precision, rates)
 
     shorter = tuple(cost_at(scale) for scale in _SHORTER if any_guess and has_budget)

@@ -272,7 +272,7 @@ class StageProbe:
                 movable=min(block.movable, sum(own.values())),
                 peak=block.peak + sum(own.values()),
             )
-        # Layers that are alike share their best time, which takes out noise and the cost of a first call.
+        # Layers that are alike share their best time, which takes out the work of a first call.
         fastest = {block[3:]: block for block in sorted(blocks.values(), key=lambda block: -sum(block[:3]))}
         # A model that drops layers at random may run next time the one that it left out.
         drops = blocks and self._may_skip_layers

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from zero_ext import comm
 from zero_ext.budget.planner.costs import StageCost
@@ -10,13 +10,11 @@ from zero_ext.patching import overridden
 from zero_ext.pipe.budget import setting
 from zero_ext.pipe.budget.probe import StageProbe
 from zero_ext.pipe.loss import Objective
-
-if TYPE_CHECKING:
-    from zero_ext.pipe.engine import PipelineEngine
+from zero_ext.pipe.protocol import SteppingEngine
 
 
 def measure_stages(
-    engine: "PipelineEngine", batch: tuple[Any, Any], objective: Objective | None, usable: float, world: comm.Group
+    engine: SteppingEngine, batch: tuple[Any, Any], objective: Objective | None, usable: float, world: comm.Group
 ) -> dict[int, StageCost]:
     """Collective. Tiles come first, and show whether there is room to run a layer whole."""
 
@@ -40,7 +38,7 @@ def measure_stages(
     return costs | {index: _with_tiles(costs[index], _cost_of(first[index])) for index in tiled}
 
 
-def _may_tile(engine: "PipelineEngine") -> bool:
+def _may_tile(engine: SteppingEngine) -> bool:
     """Not where a layer has collectives of its own, or is compiled."""
     is_compiled = any(module._compiled_call_impl for module in engine.pipelined.model.modules())
     return not (is_compiled or engine.has_moe_layers or engine.grid.slice_parallel_size > 1)

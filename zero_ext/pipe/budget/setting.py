@@ -1,7 +1,7 @@
 """What the planner must know about a job besides its layers: its config, and what its engine holds."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from deepspeed.accelerator import get_accelerator
@@ -14,9 +14,7 @@ from zero_ext.config.settings import PipelineSettings
 from zero_ext.patching import overridden
 from zero_ext.pipe import stock
 from zero_ext.pipe.optim.gradients import tied_across_ranks
-
-if TYPE_CHECKING:
-    from zero_ext.pipe.engine import PipelineEngine
+from zero_ext.pipe.protocol import SteppingEngine
 
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
@@ -43,7 +41,7 @@ def training_of(parsed: Any, model: torch.nn.Module, optimizer: OptimizerCost, d
     )
 
 
-def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
+def state_of(engine: SteppingEngine) -> tuple[Weights, Training]:
     """This rank's, as its engine has them."""
     module, zero_stage = engine.module, engine.zero_optimization_stage()
     parameters = [*module.parameters(), *filter(quantized.is_packed, quantized.tensors_of(engine.pipelined.model))]
@@ -61,7 +59,7 @@ def state_of(engine: "PipelineEngine") -> tuple[Weights, Training]:
     return weights, training_of(engine._config, module, updates, engine.device)
 
 
-def _bytes_at_rest(engine: "PipelineEngine", others: Any = ()) -> int:
+def _bytes_at_rest(engine: SteppingEngine, others: Any = ()) -> int:
     """Counted, because DeepSpeed's releases and settings differ in what they copy, share and offload."""
     module = engine.module
     found = [*module.parameters(), *module.buffers(), *(getattr(p, "ds_tensor", None) for p in module.parameters())]
@@ -74,7 +72,7 @@ def _bytes_at_rest(engine: "PipelineEngine", others: Any = ()) -> int:
     return to_come + bytes_on(engine.device, [found, others])
 
 
-def resident_bytes(engine: "PipelineEngine", others: Any = ()) -> int:
+def resident_bytes(engine: SteppingEngine, others: Any = ()) -> int:
     """Of the weights, of as much of the optimizer's state as there is by now, and of the tensors in ``others``."""
     return _bytes_at_rest(engine, [others, *getattr(engine.basic_optimizer, "state", {}).values()])
 
@@ -86,7 +84,7 @@ def flattening_on_host(settings: PipelineSettings) -> contextlib.AbstractContext
     return overridden(get_accelerator(), available_memory=lambda *_: 0)
 
 
-def limit_weights_kept_whole(engine: "PipelineEngine") -> int:
+def limit_weights_kept_whole(engine: SteppingEngine) -> int:
     """ZeRO-3 keeps up to a billion elements gathered between passes. Unless the user set that, the budget does."""
     if engine._sharded is None or (weights := engine._sharded.weights) is None:
         return 0

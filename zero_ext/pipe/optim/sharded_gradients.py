@@ -46,12 +46,12 @@ class StepReduction(WholeGradients):
         return persistent_gathered_together(self._engine.optimizer) if is_exact else nullcontext()
 
     def gather(self, stage: int) -> None:
-        root, units = self._state.layout(stage)
+        root, units = self._state.units(stage)
         for unit, following in zip([root, *units], [*units, []], strict=True):
             self._gather(unit, following)
 
     def reduce(self, stage: int) -> None:
-        root, units = self._state.layout(stage)
+        root, units = self._state.units(stage)
         with self._round() if self._training else nullcontext():
             for unit in (*reversed(units), root):
                 if self._weights:
@@ -157,7 +157,7 @@ class MicroBatchReduction(StepReduction):
     @contextmanager
     def _forward(self, action: Action, stage: Stage, graph: StageGraph) -> Iterator[None]:
         enter = functools.partial(self._enter, action)
-        sweep = self._sweep = Sweep(*self._state.layout(stage.index), enter, self._release)
+        sweep = self._sweep = Sweep(*self._state.units(stage.index), enter, self._release)
 
         def enter_unit(position: int) -> None:
             if position < sweep.position:
@@ -177,7 +177,7 @@ class MicroBatchReduction(StepReduction):
 
     @contextmanager
     def _backward(self, action: Action) -> Iterator[None]:
-        root, units = self._state.layout(action.stage)
+        root, units = self._state.units(action.stage)
         last_entered = self._last_entered.pop(action[1:], -1)
         if action.stage == 0 and not any(p.requires_grad for unit in (root, *units) for p in unit):
             yield

@@ -10,7 +10,7 @@ from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.optim.gradients import tied_across_ranks
 from zero_ext.pipe.optim.sharded_weights import ShardedWeights
-from zero_ext.pipe.optim.units import Layout, layouts_of
+from zero_ext.pipe.optim.units import StageUnits, units_of
 from zero_ext.pipe.runtime.stage import Stage
 
 USE_STEP = 'Set zero_ext.pipeline.reduce to "step".'
@@ -61,21 +61,21 @@ class ShardedState:
             )
             for parameter in self.group_of
         ]
-        self._laid_out_for: tuple[int, int] | None = None
-        self._layouts: dict[int, Layout] = {}
+        self._grouped_for: tuple[int, int] | None = None
+        self._units: dict[int, StageUnits] = {}
         self.reduced_last: dict[Any, None] = {}  # not with any one stage's, but at the end of the step
         self.resident: set[Any] = set()
 
-    def layout(self, stage: int) -> Layout:
+    def units(self, stage: int) -> StageUnits:
         # A forward pass may register another external parameter, and the user may change the checkpoint interval.
         now = len(getattr(self._module, "_external_params", ())), self._module.activation_checkpoint_interval
-        if now != self._laid_out_for:
-            self._laid_out_for = now
-            self._layouts, shared = layouts_of(self._module, self._stages)
+        if now != self._grouped_for:
+            self._grouped_for = now
+            self._units, shared = units_of(self._module, self._stages)
             self.reduced_last = dict.fromkeys([*self._tied, *shared])
-            every_unit = [unit for root, units in self._layouts.values() for unit in (root, *units)]
+            every_unit = [unit for root, units in self._units.values() for unit in (root, *units)]
             self.resident = _first_within(every_unit, self.weights.reuse_limit) if self.weights else set()
-        return self._layouts[stage]
+        return self._units[stage]
 
     def close(self) -> None:
         while self._hooks:

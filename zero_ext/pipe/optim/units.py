@@ -11,24 +11,24 @@ from typing import Any, NamedTuple
 from zero_ext.pipe.runtime.stage import Stage, Unit
 
 
-class Layout(NamedTuple):
+class StageUnits(NamedTuple):
     root: Unit  # whole through each of the stage's passes
     units: list[Unit]
 
 
-def layouts_of(module: Any, stages: Sequence[Stage]) -> tuple[dict[int, Layout], Unit]:
-    """Each stage's layout, and the parameters that belong to no single stage."""
+def units_of(module: Any, stages: Sequence[Stage]) -> tuple[dict[int, StageUnits], Unit]:
+    """Each stage's units, and the parameters that belong to no single stage."""
     own = [list(stage.parameters()) for stage in stages]
     holders = Counter(parameter for parameters in own for parameter in parameters)
     anywhere = [parameter for parameter in module.parameters() if not holders[parameter]]
     anywhere += getattr(module, "_external_params", {}).values()
-    layouts = {}
+    by_stage = {}
     for stage, parameters in zip(stages, own, strict=True):
         units = stage.units()
         uses = Counter([*(parameter for unit in units for parameter in unit), *anywhere, *anywhere])
         root = [parameter for parameter in dict.fromkeys(parameters + anywhere) if uses[parameter] != 1]
-        layouts[stage.index] = Layout(root, [[p for p in unit if uses[p] == 1] for unit in units])
-    return layouts, [parameter for parameter in module.parameters() if holders[parameter] != 1]
+        by_stage[stage.index] = StageUnits(root, [[p for p in unit if uses[p] == 1] for unit in units])
+    return by_stage, [parameter for parameter in module.parameters() if holders[parameter] != 1]
 
 
 class Sweep:
