@@ -2,25 +2,24 @@ import pytest
 
 from benchmarks import ring_at_scale as study
 from tests.harness import ROOT
-from zero_ext.plan.ring import RingPlacement, owners_of
-from zero_ext.plan.simulator import simulate_wave
+from zero_ext.budget.planner.costs import Link
 
 
-@pytest.mark.parametrize(("ranks", "layers"), [(2, 6), (4, 8), (8, 32)])
-def test_a_wave_has_the_ring_s_bubble_and_sends_each_remote_layer_s_input_and_output(ranks, layers):
-    placement = RingPlacement(ranks, owners_of([1] * layers, ranks))
-    free, slow = simulate_wave(placement, 1, 0), simulate_wave(placement, 0, 1)
-    assert (free.time, free.transfers) == (layers + ranks - 1, 2 * layers * (ranks - 1))
-    assert free.transfers / ranks <= slow.time <= free.transfers  # between all links busy, and one at a time
-    assert free.time < simulate_wave(placement, 1, 1).time <= free.time + slow.time + layers
-
-
-def test_zero_3_sends_the_model_three_times_and_wins_on_a_free_link():
-    model, free = study.JOBS[8], study.Link("free", 1e30, 0)
-    zero, ring = (step(model, 8, free, 4096) for step in (study.zero_3_step, study.ring_step))
+def test_zero_3_sends_the_model_three_times_and_the_ring_is_level_with_it_on_a_free_link():
+    case = study.Case(study.LLAMA_8B, 8, Link(), 4096)
+    zero, ring = study.zero_3_step(case), study.ring_step(case)
     assert zero.sent == pytest.approx(study.ACCUMULATION * 3 * 2 * 8.03e9 * 7 / 8, rel=0.01)
-    assert 1.15 < ring.seconds / zero.seconds < 1.4
+    assert ring.seconds == pytest.approx(zero.seconds)
 
 
-def test_the_manual_has_today_s_table():
-    assert "\n".join(study.table()) in (ROOT / "docs" / "benchmarks.md").read_text()
+@pytest.mark.parametrize(("gpus", "model"), [(8, study.LLAMA_8B), (64, study.LLAMA_70B), (8, study.QWEN_30B)])
+def test_the_automatic_ring_is_never_much_slower_than_zero_3(gpus, model):
+    for link in study.LINKS.values():
+        for tokens in range(512, 32768, 512):
+            case = study.Case(model, gpus, link, tokens)
+            assert study.ring_step(case).seconds < 1.05 * study.zero_3_step(case).seconds, (link, tokens)
+
+
+def test_its_page_has_today_s_tables():
+    page = (ROOT / "benchmarks" / "ring_at_scale.md").read_text()
+    assert all(table in page for _, table in study.tables())

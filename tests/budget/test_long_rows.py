@@ -24,7 +24,7 @@ def rows(count, seed, length=160):
 
 def leanest_plans():
     """In place of a budget for each model that only its leanest plan would keep."""
-    return mock.patch.object(Choices, "fastest", lambda self, fits: None)
+    return mock.patch.object(Choices, "within", lambda self, *_: None)
 
 
 def counting_tiles():

@@ -15,6 +15,7 @@ from zero_ext.budget.planner.state import Weights
 from zero_ext.budget.tiling import logit_rows_per_tile, tokens_per_tile
 
 _FP32 = 4
+PIECE_ELEMENTS = 2**25
 _MLP = re.compile("mlp|moe|ffn|feed_?forward", re.IGNORECASE)
 _PACKED_BYTES = {4: 0.516, 8: 1.001}  # for each weight, with its scales. Those of 4 bits are quantized too.
 
@@ -80,6 +81,12 @@ class _Product(NamedTuple):
     part: str  # the child of the layer that it is in, such as its attention or its MLP
     is_adapter: bool
     keeps_input: bool  # for its own gradient or for an adapter's
+    is_routed: bool = False  # it belongs to experts
+    copies: int = 1  # in a stack of experts
+
+    @property
+    def elements(self) -> int:
+        return self.inputs * self.outputs * self.copies
 
 
 class _Tracer:
@@ -98,7 +105,9 @@ class _Tracer:
         attention = 2 * tokens * self._batch.length * (heads * self._model.head_width or self._width) * bool(heads)
 
         in_mlp = [product for product in products if not _is_attention(product.part)]
-        of_mlp = self._column * self._saved_features(in_mlp)
+        routed = [product for product in in_mlp if product.is_routed]
+        dense = [product for product in in_mlp if not product.is_routed]
+        of_mlp = self._column * (self._saved_features(dense) + self._saved_by_experts(routed))
         of_attention = self._column * self._saved_features([each for each in products if _is_attention(each.part)])
         if self._model.keeps_attention_scores:
             of_attention += (
@@ -107,16 +116,17 @@ class _Tracer:
         norms = [child for child in layer.children() if "norm" in type(child).__name__.lower()]
         saved = of_mlp + of_attention + sum(map(self._saved_by_norm, norms))
         if precision.activation_bytes < precision.weight_bytes:  # autocast's copies of the weights
-            saved += sum(p.inputs * p.outputs for p in products) * precision.activation_bytes
+            saved += sum(p.elements for p in products) * precision.activation_bytes
 
         weights = self._weights_of(layer)
         widest = max((max(p.inputs, p.outputs) * p.times for p in products), default=self._width)
         # The gradient of one matrix or, of a quantized one, the matrix itself.
-        dequantized = max((p.inputs * p.outputs for p in products), default=0) * bool(weights.packed_bytes)
+        dequantized = max(map(_unpacked_at_once, products), default=0) * bool(weights.packed_bytes)
+        of_experts = sum(p.elements for p in routed) * precision.weight_bytes  # read for few tokens each
         matrix = max(weights.largest, dequantized) * precision.weight_bytes
         block = Block(
-            forward=self._device.seconds(sum(flops) + attention, 2 * saved),
-            input_backward=self._device.seconds(sum(flops) + 2.5 * attention, 3 * saved) * has_backward,
+            forward=self._device.seconds(sum(flops) + attention, 2 * saved + of_experts),
+            input_backward=self._device.seconds(sum(flops) + 2.5 * attention, 3 * saved + of_experts) * has_backward,
             weight_backward=self._device.seconds(sum(f for f, p in zip(flops, products, strict=True) if p.trains), 0),
             input=self.hidden * has_backward,
             saved=saved * has_backward,
@@ -131,7 +141,7 @@ class _Tracer:
         if has_backward and can_tile and (share := tokens_per_tile(tokens, self._width) / tokens) < 1:
             kept = of_attention + (len(norms) + 1) * self.hidden
             # The tiles' gradients of all the MLP's weights add up beside the step's.
-            of_weights = matrix + sum(p.inputs * p.outputs for p in in_mlp if p.trains) * precision.weight_bytes
+            of_weights = matrix + sum(p.elements for p in in_mlp if p.trains) * precision.weight_bytes
             in_tile = share * (of_mlp + 2 * self._column * widest) + of_weights
             again = self._device.seconds(
                 sum(f for f, p in zip(flops, products, strict=True) if p in in_mlp) * 2 / 3, of_mlp
@@ -143,7 +153,17 @@ class _Tracer:
                 deferred=self._column * sum(p.inputs + p.outputs for p in trained if p not in in_mlp),
             )
             block = block._replace(tiled=tiled)
-        return Part(block, weights)
+        return Part(block, weights, sum(p.elements for p in products), sum(flops) / (2 * tokens))
+
+    def _saved_by_experts(self, products: list[_Product]) -> float:
+        """For each token, however it is routed, since no expert drops one. Each gets a copy, and returns a result."""
+        full = [product for product in products if not product.is_adapter]
+        if not full:
+            return 0
+        chosen = sum(p.times for p in full if p.inputs != p.outputs == self._width) or full[-1].times
+        keeps_inputs = any(product.trains for product in products)
+        inner = self._saved_features([p._replace(keeps_input=keeps_inputs) for p in full])
+        return inner + self._width * (chosen + keeps_inputs * (chosen - 1))
 
     def _saved_features(self, products: list[_Product]) -> float:
         """For each token, in the attention or the MLP. Each opens with some products, and closes with one."""
@@ -164,6 +184,8 @@ class _Tracer:
         bits = self._precision.bits
         linears: Iterator[Any] = filter(_is_linear, layer.modules())
         packed = {part.weight for part in linears if bits and not part.weight.requires_grad}
+        stacks = (module.get_parameter(name) for module, name in expert_stacks_of(layer))
+        packed |= {stack for stack in stacks if bits == 4 and not stack.requires_grad}
         weights = weights_of((p for p in layer.parameters() if p not in packed), self._precision.weight_bytes)
         return weights.plus(Weights(packed_bytes=int(sum(p.numel() for p in packed) * _PACKED_BYTES.get(bits or 0, 0))))
 
@@ -202,19 +224,31 @@ class _Tracer:
     def _products(self, layer: nn.Module) -> Iterator[_Product]:
         for name, module in layer.named_modules():
             is_routed = "experts" in name.split(".")
-            for parameter in module.parameters(recurse=False) if not isinstance(module, nn.Embedding) else ():
-                if parameter.dim() < 2:
+            for key, parameter in module.named_parameters(recurse=False):
+                if parameter.dim() < 2 or key.endswith("bias") or isinstance(module, nn.Embedding):
                     continue
                 # A quantized weight is packed into another shape.
                 outputs, inputs = parameter.shape[-2:] if parameter.dim() == 2 or is_routed else _as_matrix(parameter)
                 if isinstance(module, nn.Linear):
                     outputs, inputs = module.out_features, module.in_features
-                elif _is_linear(module):  # GPT-2's, which stores its weight transposed
+                elif _is_linear(module) or getattr(module, "is_transposed", False):  # as in GPT-2 and gpt-oss
                     outputs, inputs = inputs, outputs
                 copies = len(parameter) if is_routed and parameter.dim() > 2 else 1
                 times = copies * (self._model.active_experts or 1.0 if is_routed else 1.0)
                 trains, part = parameter.requires_grad, name.partition(".")[0]
-                yield _Product(inputs, outputs, times, trains, part, "lora_" in name, trains or "base_layer" in name)
+                keeps_input = trains or "base_layer" in name
+                yield _Product(inputs, outputs, times, trains, part, "lora_" in name, keeps_input, is_routed, copies)
+
+
+def expert_stacks_of(layer: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The weights that hold one matrix for each expert, by their modules and their names there."""
+    modules = (module for path, module in layer.named_modules() if "experts" in path.split("."))
+    return [(m, name) for m in modules for name, weight in m.named_parameters(recurse=False) if weight.dim() == 3]
+
+
+def _unpacked_at_once(product: _Product) -> int:
+    """Under the worst routing, which leaves no expert out of a piece."""
+    return min(product.elements, max(PIECE_ELEMENTS, product.inputs * product.outputs))
 
 
 def _is_checkpointed(layer: nn.Module) -> bool:

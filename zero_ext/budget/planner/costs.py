@@ -73,6 +73,7 @@ class Device(NamedTuple):
     bytes_per_second: float
     link: Link
     has_host: bool  # whose memory is not its own
+    host_bytes_per_second: float = 20e9
 
     def seconds(self, flops: float, moved_bytes: float) -> float:
         return flops / self.flops + moved_bytes / self.bytes_per_second

@@ -21,6 +21,8 @@ _TAKERS = 3  # the idlest ranks, and the emptiest, that are offered a layer
 class Part(NamedTuple):
     block: Block
     weights: Weights
+    all_weights: float = 0  # elements of a layer's matrices
+    active_weights: float = 0  # of those, the ones that a token passes through
 
 
 class ModelCost(NamedTuple):

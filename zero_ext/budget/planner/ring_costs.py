@@ -124,21 +124,25 @@ def wave_seconds(
     link: Link,
     layer_seconds: float,
     is_backward: bool = False,
+    upload_seconds: float = 0.0,
 ) -> float:
-    """Of one pass of every rank's batch through all layers. ``layer_seconds`` is for that direction."""
+    """Of one pass of every rank's batch through all layers. ``layer_seconds`` is for that direction.
+
+    ``upload_seconds`` is for a layer that comes from host memory. Each owner uploads its own, all at the same time.
+    """
     shards = job.ranks // stages if job.is_sharded else 1
     host = HOST_SECONDS_PER_LAYER * (job.backward_over_forward if is_backward else 1)
     moved = [job.layer_bytes, job.trained_bytes] if is_backward and job.trained_bytes else [job.layer_bytes]
     among_replicas = sum(collective_seconds(size, shards, link) for size in moved)
 
     if move == "activations" and stages > 1:
-        # The last batch starts stages - 1 rounds late. An owner gathers its next layer while it serves all callers.
+        # The last batch starts stages - 1 rounds late. An owner brings its next layer while it serves all callers.
         one_round = max(layer_seconds + link.seconds(hidden_bytes), host + HOST_SECONDS_PER_HOP)
-        return job.layers * max(one_round, among_replicas / stages) + (stages - 1) * one_round
+        return job.layers * max(one_round, among_replicas / stages, upload_seconds / stages) + (stages - 1) * one_round
 
     over_ring = sum(_broadcast_seconds(size / shards, stages, link) for size in moved)
     host += HOST_SECONDS_PER_COLLECTIVE * len(moved) * ((stages > 1) + (shards > 1))
-    return job.layers * max(layer_seconds, host, over_ring + among_replicas)
+    return job.layers * max(layer_seconds, host, over_ring + among_replicas, upload_seconds / stages)
 
 
 def update_seconds(job: RingJob, stages: int, link: Link) -> float:

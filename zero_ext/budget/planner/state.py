@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from zero_ext.budget.planner.costs import Link
 
-_MASTER = 4  # bytes of a master weight
+MASTER_BYTES = 4  # bytes of a master weight
 _DOUBLE = 8  # ZeRO takes the norm of each gradient in this width
 _ALL_REDUCE_BUCKET = 500_000_000  # elements that DeepSpeed copies into one buffer, without ZeRO
 
@@ -17,6 +17,10 @@ class Weights(NamedTuple):
     loose_bytes: int = 0  # of those in no such group
     at_rest: int = 0  # all bytes between steps but the optimizer's state, if they have been counted
     packed_bytes: int = 0  # of quantized weights, which are in none of the figures above but the last
+
+    def size(self, width: int) -> int:
+        """In bytes, where ``width`` is those of a trainable element."""
+        return self.trainable * width + self.frozen_bytes + self.packed_bytes
 
     def plus(self, other: "Weights") -> "Weights":
         sums = Weights._make(mine + theirs for mine, theirs in zip(self, other, strict=True))
@@ -71,16 +75,21 @@ def footprint(weights: Weights, training: Training, reduce: str | None) -> Footp
     return found._replace(resident=weights.at_rest + _updated_bytes(weights, training) * training.optimizer.state)
 
 
+def state_bytes(training: Training) -> float:
+    """Of the master weight and the optimizer's state, for each weight that a rank updates."""
+    return MASTER_BYTES * (training.optimizer.state + (training.weight_bytes < MASTER_BYTES))
+
+
 def _updated_bytes(weights: Weights, training: Training) -> float:
     """Of the weights, or master weights, that this rank's optimizer works on."""
     if training.zero_stage or training.bf16:
-        return weights.trainable / training.replicas * _MASTER * (not training.offloads_optimizer)
-    return weights.trainable * max(training.weight_bytes, _MASTER)
+        return weights.trainable / training.replicas * MASTER_BYTES * (not training.offloads_optimizer)
+    return weights.trainable * max(training.weight_bytes, MASTER_BYTES)
 
 
 def _without_zero(weights: Weights, training: Training) -> Footprint:
     width, whole = training.weight_bytes, weights.trainable * training.weight_bytes
-    master = _MASTER if width < _MASTER else 0
+    master = MASTER_BYTES if width < MASTER_BYTES else 0
     updated = _updated_bytes(weights, training)
     resident = weights.frozen_bytes + whole + weights.trainable * master + updated * training.optimizer.state
     update = weights.trainable * master + _temporaries(training, updated, weights.largest * (master or width))
@@ -90,8 +99,8 @@ def _without_zero(weights: Weights, training: Training) -> Footprint:
 def _with_bf16_optimizer(weights: Weights, training: Training) -> Footprint:
     shard = _updated_bytes(weights, training)
     resident = weights.frozen_bytes + weights.trainable * (training.weight_bytes + training.gradient_bytes)
-    update = shard * (training.gradient_bytes < _MASTER) + _temporaries(training, shard, shard)
-    at_step = max(update, _all_reduce_buffer(weights, training), weights.largest * _MASTER)
+    update = shard * (training.gradient_bytes < MASTER_BYTES) + _temporaries(training, shard, shard)
+    at_step = max(update, _all_reduce_buffer(weights, training), weights.largest * MASTER_BYTES)
     return Footprint(resident + shard * (1 + training.optimizer.state), 0, at_step, False, True)
 
 
@@ -109,7 +118,7 @@ def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Foot
 
     if training.zero_stage < 3:
         norm = own_gradients + min(weights.largest, shard) * _DOUBLE
-        flattened = 2 * own_gradients + master * (training.gradient_bytes < _MASTER)
+        flattened = 2 * own_gradients + master * (training.gradient_bytes < MASTER_BYTES)
         reduction = (whole if keeps else weights.loose_bytes) + own_gradients + bucket + sending
         in_passes = unreduced + own_gradients * (not keeps) + bucket * (reduce != "step")
         if training.offloads_optimizer:
@@ -127,7 +136,7 @@ def _with_zero(weights: Weights, training: Training, reduce: str | None) -> Foot
     resident += all_weights / training.replicas * (not training.offloads_weights) + own_gradients + bucket
     in_use = training.kept_whole * width + weights.loose_bytes + 2 * weights.unit_bytes  # with the next unit
     gathered = all_weights if keeps else min(in_use, all_weights)
-    flattened = master + own_gradients * (training.gradient_bytes < _MASTER)
+    flattened = master + own_gradients * (training.gradient_bytes < MASTER_BYTES)
     norm, reduction = weights.largest / training.replicas * _DOUBLE, (gathered + whole + sending) * keeps
     return Footprint(resident, gathered + unreduced, max(norm, flattened, reduction, update), keeps, keeps)
 

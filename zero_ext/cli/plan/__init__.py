@@ -13,16 +13,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--memory", type=size, required=True, metavar="SIZE", help="tensor bytes that a rank may use, such as 22GiB")
     add("--tokens", type=count, metavar="T", help="tokens in one sequence (default: find the most that fit)")
     add("--lora", type=count, metavar="RANK", help="train LoRA adapters on all linear layers, and nothing else")
-    add("--bits", type=int, choices=[4, 8], help="quantize the frozen linear layers with bitsandbytes")
+    add("--lora-experts", action="store_true", help="with --lora: give every expert adapters too")
+    add("--bits", type=int, choices=[4, 8], help="quantize the frozen linear layers and experts with bitsandbytes")
+    add("--host-memory", type=size, metavar="SIZE", help="host memory for each rank (default: as much as it takes)")
     add("--offload-optimizer", action="store_true", help="keep the optimizer's state in host memory")
     add("--reference", action="store_true", help="the loss reads logits and calls a reference model, as DPO's does")
     add("--micro-batch-size", type=count, default=1, metavar="N", help="sequences in a micro-batch (default: 1)")
     add("--batch-size", type=count, metavar="N", help="sequences in a step (default: 4 micro-batches for each rank)")
-    add("--stages", type=count, metavar="N", help="ranks in one pipeline (default: each number that divides --ranks)")
-    add("--zero", type=int, choices=range(4), help="ZeRO stage across replicas (default: 1, or 0 if that will do)")
+    add(
+        "--stages",
+        type=count,
+        metavar="N",
+        help="ranks in a ring or pipeline (default: each divisor of --ranks)",
+    )
+    add("--zero", type=int, choices=range(4), help="ZeRO stage across replicas (default: the better one)")
     add("--dtype", choices=["bf16", "fp16", "fp32"], default="bf16", help="(default: bf16)")
     add("--device", choices=["gpu", "cpu"], default="gpu", help="what the ranks compute on (default: gpu)")
     add("--link", type=size, default="12.5GB", metavar="SIZE", help="bytes a second between ranks (default: 12.5GB)")
+    add("--host-link", type=size, default="20GB", metavar="SIZE", help="bytes a second from the host (default: 20GB)")
+    add("--tflops", type=count, metavar="N", help="TFLOP/s that a rank sustains (default: 400 on a GPU)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -32,10 +41,12 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--stages {args.stages} does not divide --ranks {args.ranks}.")
     if args.bits and not args.lora:
         raise ConfigError("quantized weights cannot be trained. Give --lora RANK together with --bits.")
+    if args.lora_experts and not args.lora:
+        raise ConfigError("--lora-experts needs the adapters' rank. Give --lora RANK too.")
     if args.offload_optimizer and (args.zero == 0 or args.device == "cpu"):
         raise ConfigError("--offload-optimizer needs a GPU, and a ZeRO stage of 1 or more.")
     hf.require("zero-ext plan")
     from zero_ext.cli.plan import answer
     from zero_ext.cli.plan.ways import Planner
 
-    return answer.show(args, Planner(args))
+    return answer.show(Planner(args))

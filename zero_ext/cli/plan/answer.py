@@ -1,106 +1,105 @@
-"""Prints the comparison of the ways, and the configs for the best of ours."""
+"""Prints the comparison of the ways, and then one config or else the remedies."""
 
-import argparse
-import json
-from typing import Any
+from collections.abc import Iterator
 
-from zero_ext.budget.planner import report, search
-from zero_ext.cli.plan.ways import POOLED, RING, ZERO_3, Answer, Planner
+from zero_ext.budget.planner.report import size_text
+from zero_ext.cli.plan import advice
+from zero_ext.cli.plan.remedies import remedies
+from zero_ext.cli.plan.ways import RING, STOCK, Answer, Planner
 from zero_ext.wording import table
 
 
-def show(args: argparse.Namespace, planner: Planner) -> int:
-    answers = [planner.at(way, args.tokens) if args.tokens else planner.longest(way) for way in planner.ways()]
-    print(f"{args.model}: {_training(args, planner)}")
-    print("These are estimates. Under a memory budget, training measures the layers and plans again.\n")
-    print(_comparison(answers, by_time=bool(args.tokens)), end="\n\n")
-    *ours, stock = answers
-    if not (fitting := [answer for answer in ours if answer.fits]):
-        print(f"It does not fit. {_refusal(min(ours, key=lambda answer: answer.peak))}")
-        if stock.fits:
-            print("Stock ZeRO-3 does fit, so leave zero_ext.pipeline.stages out.")
+def show(planner: Planner) -> int:
+    tokens = planner.args.tokens
+    answers = [planner.at(way, tokens) if tokens else planner.longest(way) for way in planner.ways()]
+    print("\n".join(_assumptions(planner)), end="\n\n")
+    print(_comparison(_better_zero_stages(answers, by_time=bool(tokens)), by_time=bool(tokens)), end="\n\n")
+    fitting = [answer for answer in answers if answer.fits]
+    if not fitting:
+        working = [f"- {remedy}" for remedy in remedies(planner, answers)]
+        ending = "Each of these changes would make it fit:" if working else "No single change would make it fit."
+        print(f"It does not fit. {ending}", *working, sep="\n")
         return 1
-    if not args.tokens:
-        tokens, limit = max(answer.tokens for answer in fitting), planner.architecture.longest_row
-        beyond = f" The model has only {limit:,} positions, and what follows is for those." * (0 < limit < tokens)
-        print(f"Rows of {tokens:,} tokens fit.{beyond}\n")
-        tokens = min(tokens, limit or tokens)
-        fitting = [planner.at(each.way, tokens) for each in fitting if each.tokens >= tokens]
-    elif stock.fits and stock.seconds < min(answer.seconds for answer in fitting):
-        print("Stock ZeRO-3 fits too, and would be faster here.\n")
-    if rings := [answer for answer in fitting if answer.way.kind == RING]:
-        _show_ring(args, min(rings, key=lambda answer: answer.seconds))
-    if pooled := {answer.layout.plan: answer for answer in fitting if answer.layout}:
-        _show_pipeline(args, pooled[search.best(pooled)])
+    if not tokens:
+        longest = max(answer.tokens for answer in fitting)
+        limit = planner.shapes.architecture.longest_row
+        beyond = f" The model has only {limit:,} positions, and what follows is for those." * (0 < limit < longest)
+        print(f"Rows of {longest:,} tokens fit.{beyond}\n")
+        tokens = min(longest, limit or longest)
+        again = [planner.at(answer.way, tokens) for answer in fitting if answer.tokens >= tokens]
+        fitting = [answer for answer in again if answer.fits] or fitting
+    print("\n\n".join(advice.recommendation(planner, advice.best_of(planner, fitting))))
     return 0
 
 
-def _training(args: argparse.Namespace, planner: Planner) -> str:
-    weights = f"{planner.weights / 1e9:.2f} billion weights"
-    weights += f", the linear layers in {args.bits} bits" if args.bits else ""
-    trained = f"LoRA of rank {args.lora} trains {planner.trained / 1e6:.1f} million" if args.lora else "All are trained"
-    return f"{weights}. {trained} in {args.dtype} with a fused Adam."
+def _assumptions(planner: Planner) -> Iterator[str]:
+    args, shapes, device = planner.args, planner.shapes, planner.device
+    weights = f"{shapes.weights / 1e9:.2f} billion weights"
+    if shapes.active < shapes.weights:
+        weights += f", of which a token uses {shapes.active / 1e9:.2f} billion"
+    yield f"{args.model}: {weights}."
+    if args.bits:
+        yield f"The linear layers{' and the experts' * shapes.has_expert_stacks} are in {args.bits} bits."
+    trained = f"LoRA of rank {args.lora} trains {shapes.trained / 1e6:.1f} million" if args.lora else "All are trained"
+    yield f"{trained} in {args.dtype} with a fused Adam."
+    to_host = f", {size_text(device.host_bytes_per_second)}/s from host memory (--host-link)" * device.has_host
+    yield (
+        f"Assumed: {size_text(device.link.bytes_per_second)}/s between ranks (--link){to_host}, "
+        f"and {device.flops / 1e12:g} TFLOP/s (--tflops)."
+    )
+    yield "These are estimates. Under a memory budget, training measures the layers and plans again."
+
+
+def _better_zero_stages(answers: list[Answer], by_time: bool) -> list[Answer]:
+    """One row for each ring and move."""
+
+    def badness(answer: Answer) -> tuple[bool, float]:
+        if not answer.fits:
+            return True, answer.peak
+        return False, answer.seconds if by_time else -answer.tokens
+
+    rows: dict[object, list[Answer]] = {}
+    for answer in answers:
+        way = answer.way
+        rows.setdefault((way.stages, way.move) if way.kind == RING else way, []).append(answer)
+    return [min(alike, key=badness) for alike in rows.values()]
 
 
 def _comparison(answers: list[Answer], by_time: bool) -> str:
     fastest = min((answer.seconds for answer in answers if answer.fits), default=0)
-    last = "relative step time" if by_time else "longest row"
-    rows = [("way", "saves memory by", "stages", "replicas", "peak", "fits", "sent in a step", last)]
+    last = "step time" if by_time else "longest row"
+    rows = [("way", "saves memory by", "stages", "ZeRO", "peak", "on host", "fits", "sent in a step", last)]
     for answer in answers:
-        name = f"{POOLED}, {answer.layout.plan.mode.schedule}" if answer.layout else answer.way.kind
-        figure = "-" if not answer.fits else f"{answer.seconds / fastest:.2f}" if by_time else f"{answer.tokens:,}"
-        ranks = "-" if answer.way.kind == ZERO_3 else str(answer.way.stages), str(answer.job.training.replicas)
-        sizes = report.size_text(answer.peak), "yes" if answer.fits else "no", report.size_text(answer.sent)
-        rows.append((name, _savings(answer), *ranks, *sizes, figure))
+        figure = f"{answer.seconds / (fastest or 1):.2f}" if by_time else f"{answer.tokens:,}"
+        row = (
+            _name(answer),
+            _savings(answer),
+            "-" if answer.way.kind == STOCK else str(answer.way.stages),
+            str(answer.way.zero_stage),
+            size_text(answer.peak),
+            size_text(answer.on_host.size) if answer.on_host.size else "-",
+            "yes" if answer.fits else "no",
+            size_text(answer.sent) if answer.sent else "-",
+            figure if answer.fits else "-",
+        )
+        rows.append(row)
     return table(rows, text_columns=2)
 
 
+def _name(answer: Answer) -> str:
+    way = answer.way
+    if answer.layout is not None:
+        return f"{way.kind}, {answer.layout.plan.mode.schedule}"
+    if way.kind == STOCK:
+        return f"stock ZeRO-{way.zero_stage}"
+    return f"{way.kind}, {way.move}" if way.stages > 1 else way.kind
+
+
 def _savings(answer: Answer) -> str:
-    fields = {"recomputed": "recomputing", "is_tiled": "tiles", "is_offloaded": "offload"}
-    used = (word for field, word in fields.items() if any(getattr(choice, field) for choice in answer.choices))
-    return ", ".join(used) or "-"
-
-
-def _refusal(closest: Answer) -> str:
-    if closest.layout:
-        return report.refusal(closest.layout.plan, closest.job)
-    return report.refusal_of_peaks([closest.peak] * closest.way.stages, closest.job.budgets, " by a ring")
-
-
-def _show_ring(args: argparse.Namespace, answer: Answer) -> None:
-    print(f"It fits under the ring, which any script takes by its config alone, with {answer.way.stages} stages.")
-    _show_for_trainer(args, config_of(args, answer, schedule="ring"), answer.job.num_micro_batches)
-
-
-def _show_pipeline(args: argparse.Namespace, answer: Answer) -> None:
-    """A Trainer deals micro-batches to every rank, and a pipeline pools them, so its accumulation is smaller."""
-    assert answer.layout is not None
-    (plan, partition), job, rows = answer.layout, answer.job, args.micro_batch_size
-    print(f"It fits with our Trainer or train_batch, best on {answer.way.stages} stages, {report.mode_text(plan)}:\n")
-    print(report.plan_table(plan, job, partition), end="\n\n")
-    config = config_of(args, answer, schedule=plan.mode.schedule, partition=partition)
-    planned = rows * job.num_micro_batches * job.training.replicas
-    steps = max(job.num_micro_batches // answer.way.stages, 1)
-    print(f"In a loop of your own, this config gives {planned} sequences a step:\n\n{json.dumps(config)}\n")
-    if (dealt := rows * steps * args.ranks) != planned:
-        print(f"A Trainer gets {dealt} sequences a step, since its batch is a multiple of {rows * args.ranks}.")
-    _show_for_trainer(args, config, steps)
-
-
-def _show_for_trainer(args: argparse.Namespace, config: dict[str, Any], steps: int) -> None:
-    rows, precision = args.micro_batch_size, "" if args.dtype == "fp32" else f", {args.dtype}=True"
-    print(f"For a Trainer, pass per_device_train_batch_size={rows}, gradient_accumulation_steps={steps}{precision}.")
-    automatic = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
-    print(f"Its config is:\n\n{json.dumps(config | automatic)}\n")
-
-
-def config_of(args: argparse.Namespace, answer: Answer, **pipeline: Any) -> dict[str, Any]:
-    training = answer.job.training
-    offload = {"offload_optimizer": {"device": "cpu", "pin_memory": True}} if args.offload_optimizer else {}
-    return {
-        "train_micro_batch_size_per_gpu": args.micro_batch_size,
-        "gradient_accumulation_steps": answer.job.num_micro_batches,
-        **({} if args.dtype == "fp32" else {args.dtype: {"enabled": True}}),
-        "zero_optimization": {"stage": training.zero_stage, "reduce_bucket_size": training.bucket, **offload},
-        "zero_ext": {"pipeline": {"stages": answer.way.stages, "memory_budget": args.memory, **pipeline}},
+    used = {
+        "recomputing": any(choice.recomputed for choice in answer.choices),
+        "tiles": any(choice.is_tiled for choice in answer.choices),
+        "offload": any(choice.is_offloaded for choice in answer.choices) or answer.on_host.has_optimizer,
+        "streaming": answer.on_host.layers > 0,
     }
+    return ", ".join(word for word, is_used in used.items() if is_used) or "-"

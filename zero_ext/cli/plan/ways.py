@@ -3,29 +3,34 @@
 import argparse
 import bisect
 import functools
-from typing import Any, NamedTuple
-
-import torch
-import transformers
-from torch import nn
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from zero_ext.budget.estimate import BatchShape, Precision, estimate
-from zero_ext.budget.planner import data_parallel
+from zero_ext.budget.planner import ring_costs
 from zero_ext.budget.planner.costs import Choice, Link, nominal_device
+from zero_ext.budget.planner.data_parallel import (
+    OnHost,
+    Outlook,
+    Script,
+    host_update_seconds,
+    offloaded_bytes,
+    under_stock_zero,
+)
 from zero_ext.budget.planner.layouts import Layout, Layouts
 from zero_ext.budget.planner.partition import ModelCost, can_cut
+from zero_ext.budget.planner.ring_costs import Move
+from zero_ext.budget.planner.ring_outlook import RingEstimate, ring_job
 from zero_ext.budget.planner.search import Job
 from zero_ext.budget.planner.state import Training
+from zero_ext.cli.plan.shapes import Shapes
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.hf.budget import architecture_of
-from zero_ext.hf.replay.anatomy import Anatomy
 
-POOLED, RING, ZERO_3 = "pipeline", "ring", "stock ZeRO-3"
+POOLED, RING, STOCK = "pipeline", "ring", "stock"
 
 _MICRO_BATCHES_PER_RANK = 4
 _LARGEST_BUCKET = 50_000_000
-_LATENCY = 2e-5
 # From 64 tokens to two million, in steps of 3 to 6%.
 _LENGTHS = sorted({(16 + step) << power for power in range(2, 17) for step in range(17)})
 
@@ -33,6 +38,8 @@ _LENGTHS = sorted({(16 + step) << power for power in range(2, 17) for step in ra
 class Way(NamedTuple):
     kind: str
     stages: int
+    zero_stage: int
+    move: Move = "activations"
 
 
 class Answer(NamedTuple):
@@ -44,92 +51,120 @@ class Answer(NamedTuple):
     seconds: float
     sent: float
     choices: list[Choice]
-    layout: Layout | None = None
+    on_host: OnHost = OnHost()
+    layout: Layout | None = None  # of a pipeline
+    ring: RingEstimate | None = None
 
 
 class Planner:
     def __init__(self, args: argparse.Namespace) -> None:
-        self._args, self._width = args, 4 if args.dtype == "fp32" else 2
-        model = _empty_model(args.model)
-        self.weights = sum(weight.numel() for weight in model.parameters())
-        layers = Anatomy(model).layers
-        if args.lora:
-            _add_lora(model, layers, args.lora)
-        self.trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        self.architecture = architecture_of(model, layers)
+        self.args = args
+        self.shapes = Shapes.of(args.model, args.lora, args.lora_experts)
+        if args.bits == 8 and self.shapes.has_expert_stacks:
+            raise ConfigError("experts are quantized to 4 bits, and not to 8. Give --bits 4.")
+        nominal = nominal_device(args.device)
+        self.device = nominal._replace(
+            flops=args.tflops * 1e12 if args.tflops else nominal.flops,
+            link=Link(args.link, nominal.link.latency),
+            host_bytes_per_second=args.host_link,
+        )
+        self._width = 4 if args.dtype == "fp32" else 2
         self._cost_at = functools.cache(self._estimate)
 
     def ways(self) -> list[Way]:
-        args, layers = self._args, len(self.architecture.layers)
+        args, layers = self.args, len(self.shapes.architecture.layers)
         depths = [args.stages] if args.stages else [n for n in range(1, args.ranks + 1) if not args.ranks % n]
-        can_pool = [n for n in depths if args.stages or can_cut(self._cost_at(_LENGTHS[0]), n)]
-        rings = [n for n in depths if n <= layers and (n > 1 or n == max(depths))]
+        rings = [way for stages in depths if stages <= layers for way in self._rings_of(stages)]
         if args.reference and not rings:
             raise ConfigError(f"a ring of {args.stages} ranks needs as many layers, and the model has {layers}.")
-        pooled = [] if args.reference else [Way(POOLED, n) for n in can_pool]
-        return [*pooled, *(Way(RING, n) for n in rings), Way(ZERO_3, 1)]
+        can_pool = [n for n in depths if not args.reference and (args.stages or can_cut(self._cost_at(_LENGTHS[0]), n))]
+        pooled = [Way(POOLED, stages, self._zero_stage_of_pipeline(stages)) for stages in can_pool]
+        return [*rings, *pooled, Way(STOCK, 1, 2), Way(STOCK, 1, 3)]
+
+    def _rings_of(self, stages: int) -> Iterator[Way]:
+        """Without replicas, the ZeRO stage changes no cost."""
+        usual = [3] if stages == self.args.ranks else [3, 1]
+        moves: list[Move] = ["activations", "weights"] if stages > 1 else ["weights"]
+        for zero_stage in usual if self.args.zero is None else [self.args.zero]:
+            yield from (Way(RING, stages, zero_stage, move) for move in moves)
+
+    def _zero_stage_of_pipeline(self, stages: int) -> int:
+        if self.args.zero is not None:
+            return self.args.zero
+        return int(stages < self.args.ranks or self.args.offload_optimizer)
+
+    def automatic(self, zero_stage: int, tokens: int, stages: int | None = None) -> Way:
+        """What ``"stages": "auto"`` and ``"move": "auto"`` come to on the assumed link."""
+        cost, link, flops = self._cost_at(tokens), self.device.link, self.device.flops
+        job = ring_job(cost, self.args.ranks, self._training(Way(RING, 1, zero_stage)))
+        in_batch = tokens * self.args.micro_batch_size
+        stages = stages or ring_costs.choose_stages(job, link, flops, cost.hidden, in_batch)
+        seconds = sum(part.block.forward for part in cost.layers) / len(cost.layers)
+        move = ring_costs.quicker_move(job, stages, cost.hidden, in_batch, True, link, seconds)
+        return Way(RING, stages, zero_stage, move)
 
     def at(self, way: Way, tokens: int, leanest: bool = False) -> Answer:
         """With ``leanest``, a pipeline is cut for memory alone, which is found sooner."""
-        args, cost, job = self._args, self._cost_at(tokens), self._job(way)
-        if way.kind != POOLED:
-            script = data_parallel.Script(cost, args.reference, args.reference and not args.lora)
-            outlook = data_parallel.under_ring if way.kind == RING else data_parallel.under_zero_3
-            *figures, choice = outlook(script, job)
-            return Answer._make((way, tokens, job, *figures, [choice], None))
+        args, cost, job = self.args, self._cost_at(tokens), self._job(way)
+        script = Script(cost, args.reference, args.reference and not args.lora)
+        if way.kind == STOCK:
+            return self._answer(way, tokens, job, under_stock_zero(script, job))
+        if way.kind == RING:
+            ring = RingEstimate(script, job, way.move, self.device)
+            return self._answer(way, tokens, job, ring.outlook())._replace(ring=ring)
         layouts = Layouts(cost, cost, PipelineSettings(), job)
-        plan = (layout := layouts.leanest() if leanest else layouts.best()).plan
+        layout = layouts.leanest() if leanest else layouts.best()
+        plan = layout.plan
         choices = [choice for rank in plan.ranks for choice in rank.choices]
-        return Answer(way, tokens, job, max(plan.peaks), plan.fits, plan.seconds, plan.sent, choices, layout)
+        on_host = OnHost(self._host_bytes_of_pipeline(layout, cost, job), args.offload_optimizer)
+        fits = plan.fits and self._host_has_room(on_host)
+        seconds = plan.seconds + host_update_seconds(self.shapes.trained / args.ranks) * args.offload_optimizer
+        sent = plan.sent * (args.ranks > 1)
+        return Answer(way, tokens, job, max(plan.peaks), fits, seconds, sent, choices, on_host, layout)
+
+    def _answer(self, way: Way, tokens: int, job: Job, outlook: Outlook) -> Answer:
+        fits = outlook.fits and self._host_has_room(outlook.on_host)
+        figures = outlook.peak, fits, outlook.seconds, outlook.sent
+        return Answer(way, tokens, job, *figures, [outlook.choice], outlook.on_host)
+
+    def _host_bytes_of_pipeline(self, layout: Layout, cost: ModelCost, job: Job) -> float:
+        """The first stage has a micro-batch in flight for each stage."""
+        first = layout.plan.choice_of(0)
+        in_flight = min(layout.plan.placement.stages, job.num_micro_batches)
+        inputs = first.is_offloaded * len(first.recomputed) * in_flight * cost.hidden
+        updated = self.shapes.trained / self.args.ranks * self.args.offload_optimizer
+        return inputs + offloaded_bytes(updated, job.training)
+
+    def _host_has_room(self, on_host: OnHost) -> bool:
+        return self.args.host_memory is None or on_host.size <= self.args.host_memory
 
     def longest(self, way: Way) -> Answer:
         """For the longest row that fits or, if none does, for a short one."""
-        if not (shortest := self.at(way, _LENGTHS[0], leanest=True)).fits:
+        shortest = self.at(way, _LENGTHS[0], leanest=True)
+        if not shortest.fits:
             return shortest
         too_long = bisect.bisect_left(_LENGTHS, True, 1, key=lambda tokens: not self.at(way, tokens, True).fits)
         return self.at(way, _LENGTHS[too_long - 1], leanest=True)
 
     def _estimate(self, tokens: int) -> ModelCost:
-        args = self._args
-        batch, precision = (
-            BatchShape(tokens * args.micro_batch_size, tokens),
-            Precision(self._width, self._width, args.bits),
+        batch = BatchShape(tokens * self.args.micro_batch_size, tokens)
+        precision = Precision(self._width, self._width, self.args.bits)
+        return estimate(self.shapes.architecture, batch, precision, self.device)
+
+    def _training(self, way: Way) -> Training:
+        return Training(
+            zero_stage=way.zero_stage,
+            replicas=self.args.ranks // way.stages,
+            weight_bytes=self._width,
+            gradient_bytes=self._width,
+            bf16=self.args.dtype == "bf16",
+            bucket=min(self.shapes.architecture.width**2 or _LARGEST_BUCKET, _LARGEST_BUCKET),
+            offloads_optimizer=self.args.offload_optimizer,
+            on_host=self.args.device == "cpu",
         )
-        return estimate(self.architecture, batch, precision, nominal_device(args.device))
 
     def _job(self, way: Way) -> Job:
-        args, replicas = self._args, self._args.ranks // way.stages
+        args, training = self.args, self._training(way)
         in_step = args.batch_size // args.micro_batch_size if args.batch_size else _MICRO_BATCHES_PER_RANK * args.ranks
-        training = Training(
-            int(replicas > 1 or args.offload_optimizer or way.kind == RING) if args.zero is None else args.zero,
-            replicas,
-            self._width,
-            self._width,
-            args.dtype == "bf16",
-            bucket=min(self.architecture.width**2 or _LARGEST_BUCKET, _LARGEST_BUCKET),
-            offloads_optimizer=args.offload_optimizer,
-            on_host=args.device == "cpu",
-        )
-        count = max(in_step // (replicas if way.kind == POOLED else args.ranks), 1)
-        return Job(training, count, (args.memory,) * way.stages, Link(args.link, _LATENCY))
-
-
-def _empty_model(name: str) -> Any:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        multimodal = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        kind = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            return kind.from_config(config)
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"cannot build a language model from {name!r}: {str(error).splitlines()[0]}") from None
-
-
-def _add_lora(model: nn.Module, layers: nn.Module, rank: int) -> None:
-    """Only the shapes, under PEFT's names. PEFT itself would take longer than all the planning."""
-    model.requires_grad_(False)
-    for name, module in list(layers.named_modules()):
-        if isinstance(module, nn.Linear | transformers.pytorch_utils.Conv1D):
-            outputs, inputs = module.weight.shape[:: 1 if isinstance(module, nn.Linear) else -1]
-            down, up = nn.Linear(inputs, rank, False, "meta"), nn.Linear(rank, outputs, False, "meta")
-            layers.set_submodule(name, nn.ModuleDict({"base_layer": module, "lora_A": down, "lora_B": up}))
+        count = max(in_step // (training.replicas if way.kind == POOLED else args.ranks), 1)
+        return Job(training, count, (args.memory,) * way.stages, self.device.link)

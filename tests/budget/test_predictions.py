@@ -1,0 +1,109 @@
+"""The predictions of ``zero-ext plan`` against real training."""
+
+import argparse
+
+import deepspeed
+import pytest
+import torch
+import transformers
+from deepspeed.utils import groups
+
+import zero_ext
+from benchmarks.measure import everyones
+from tests.budget.measuring import PeakMeter
+from tests.harness import on_ranks
+from tests.hf.pretrained import build, stored, with_lora
+from zero_ext import hf
+from zero_ext.cli import plan as command
+from zero_ext.cli.plan.advice import config_of
+from zero_ext.cli.plan.ways import POOLED, RING, STOCK, Planner, Way
+from zero_ext.hf.loading import read_whole
+from zero_ext.patching import overridden
+
+PIPELINE, ZERO_2, ZERO_3 = Way(POOLED, 2, 0), Way(STOCK, 1, 2), Way(STOCK, 1, 3)
+SIZES = {"vocab_size": 1024, "hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 4}
+
+
+def engines_for(folder, planner, answer):
+    """The one that trains, and then the reference model's if that has weights of its own."""
+    args, way, config = planner.args, answer.way, config_of(planner, answer)
+    if way == ZERO_3:
+        config["zero_optimization"]["stage3_prefetch_bucket_size"] = answer.job.training.bucket
+    if way.kind == RING:
+        config["zero_ext"]["pipeline"] |= {"stages": way.stages, "schedule": "ring", "move": way.move}
+    bits = {f"load_in_{args.bits}bit": True, "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
+    for trains in [True] + [False] * (args.reference and not args.lora):
+        model = hf.from_pretrained(folder, quantization_config=args.bits and transformers.BitsAndBytesConfig(**bits))
+        experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if args.lora_experts else {}
+        model = (with_lora(model, r=args.lora, **experts) if args.lora else model).train(trains)
+        if way.kind == STOCK and answer.choices[0].recomputed:
+            model.gradient_checkpointing_enable()
+        weights = [weight for weight in model.parameters() if weight.requires_grad]
+        optimizer = torch.optim.AdamW(weights, fused=True) if trains else None
+        if way.kind == STOCK:
+            read_whole(model)
+        initialize = deepspeed.initialize if way.kind == STOCK else zero_ext.initialize
+        with overridden(groups, mpu=None):
+            engine = initialize(model=model, optimizer=optimizer, config=config)[0]
+        yield engine
+
+
+def predicted_and_measured(folder, way, words):
+    command.configure(parser := argparse.ArgumentParser())
+    args = parser.parse_args([str(folder), "--ranks", "2", "--device", "cpu", "--batch-size", "4", *words.split()])
+    planner = Planner(args)
+    answer = planner.at(way, args.tokens)
+    assert answer.fits
+    meter = PeakMeter(with_collectives=True)
+    engines = list(engines_for(folder, planner, answer))
+    ids = torch.randint(96, (1, args.tokens))
+    batch, engine = {"input_ids": ids, "labels": ids, "use_cache": False}, engines[0]
+
+    def loss():
+        if not args.reference:
+            return engine(**batch).loss
+        with torch.no_grad():
+            before = engines[-1](**batch).loss
+        return torch.nn.functional.cross_entropy(engine(ids, use_cache=False).logits[0].float(), ids[0]) - before
+
+    def step():
+        if way.kind == POOLED:
+            return engine.train_batch(iter([batch] * 4))
+        for _ in range(2):
+            engine.backward(loss())
+            engine.step()
+
+    with overridden(groups, mpu=groups.mpu if way.kind != STOCK else None):
+        step()
+        peak = max(everyones(meter.peak_of(step)))
+    for each in engines:
+        each.destroy()
+    return answer, peak
+
+
+def assert_peaks_are_predicted(folder, cases):
+    ratios = {}
+    for words, ways in cases.items():
+        for way in ways:
+            answer, peak = predicted_and_measured(folder, way, words)
+            ratios[(words, *way)] = round(answer.peak / peak, 3)
+    print(*ratios.items(), sep="\n")
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1)
+
+
+@on_ranks(2, timeout=400)
+def test_peaks_of_pipelines_and_of_stock_zero_are_within_a_tenth(tmp_path):
+    cases = {
+        "--tokens 256 --memory 1GB": [PIPELINE, ZERO_2, ZERO_3],
+        "--tokens 256 --memory 1GB --lora 8 --bits 4": [PIPELINE],
+        "--tokens 256 --memory 1GB --dtype fp32 --reference": [ZERO_3],
+        "--tokens 512 --memory 17MB --dtype fp32": [PIPELINE],
+    }
+    assert_peaks_are_predicted(stored(tmp_path, build(**SIZES)), cases)
+
+
+@on_ranks(2, timeout=400)
+def test_peaks_with_experts_are_within_a_tenth(tmp_path):
+    experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "num_key_value_heads": 2}
+    cases = {"--tokens 256 --memory 1GB": [PIPELINE]}
+    assert_peaks_are_predicted(stored(tmp_path, build("qwen3_moe", **SIZES, **experts)), cases)
