@@ -87,7 +87,6 @@ def assert_peaks_are_predicted(folder, cases):
         for way in ways:
             answer, peak = predicted_and_measured(folder, way, words)
             ratios[(words, *way)] = round(answer.peak / peak, 3)
-    print(*ratios.items(), sep="\n")
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1)
 
 
