@@ -103,6 +103,9 @@ NAMES: dict[str, dict[str, str]] = {
     "transformers": {
         "torch": "_has_compatible_shallow_copy_type _C._storage_Use_Count ops.aten._to_copy ops.aten._unsafe_view",
         "torch._ops:OpOverload": "_overloadname _schema",
+        "torch.nn:Module": "_save_to_state_dict",
+        "transformers:PreTrainedConfig": "_experts_implementation",
+        "transformers.integrations.moe": "_apply_gate",
         "transformers:PreTrainedModel": "_keys_to_ignore_on_save _load_pretrained_model",
         "transformers.core_model_loading": "_weight_conversions",
         "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
@@ -128,6 +131,8 @@ NAMES: dict[str, dict[str, str]] = {
         "trl.trainer.utils": "_CHUNKED_LOGPROB_CHUNK_SIZE",
         "trl.models.utils": "_unwrap_model_for_generation",
         "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
+        "peft.tuners.lora.layer:ParamWrapper": "_did_swap_in_out_features",
+        "transformers.integrations.moe": "_apply_post_expert_norm _is_expert_parallel",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
         "torch.nn:Parameter": "_is_param",

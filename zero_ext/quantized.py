@@ -1,9 +1,11 @@
-"""The linear layers of bitsandbytes, in 4 or 8 bits. A layer's weight is *packed*, and has *scales* beside it.
+"""The linear layers of bitsandbytes, in 4 or 8 bits, and stacks of experts in 4 bits.
 
+The weight of either is *packed*, and has *scales* beside it.
 A pipeline keeps these weights from DeepSpeed, which would cast or shard the packed bytes and leave the scales behind.
 """
 
 import functools
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from zero_ext.errors import warn
+from zero_ext.expert_stacks import PackedExperts, Stack
+
 _KEYS_OF_8_BITS = ("SCB", "weight_format")
+_KEY_OF_4_BITS = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)$")
 
 
 def is_packed(weight: Any) -> bool:
@@ -22,6 +28,13 @@ def is_packed(weight: Any) -> bool:
 
 def is_layer(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and is_packed(module._parameters.get("weight"))
+
+
+def is_supported(module: nn.Module) -> bool:
+    """Whether the module's own packed weights, if it has any, are frozen and of a kind that this file knows."""
+    packed = list(filter(is_packed, module.parameters(recurse=False)))
+    is_known = is_layer(module) or isinstance(module, PackedExperts)
+    return not packed or (is_known and not any(weight.requires_grad for weight in packed))
 
 
 @functools.cache
@@ -36,8 +49,19 @@ def original_class(kind: type) -> type:
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
-    modules = model.named_modules() if "bitsandbytes" in sys.modules else ()
-    return {name: module for name, module in modules if is_layer(module)}
+    """Each has one packed ``weight``. A linear layer stands under its own name, and a ``Stack`` under its weight's."""
+    layers: dict[str, Any] = {}
+    for path, module in model.named_modules() if "bitsandbytes" in sys.modules else ():
+        if is_layer(module):
+            layers[path] = module
+        elif isinstance(module, PackedExperts):
+            layers.update({f"{path}.{stack.name}".lstrip("."): stack for stack in module.stacks()})
+    return layers
+
+
+def shape_of(layer: Any) -> torch.Size:
+    """Of the weight before it was packed."""
+    return layer.shape if isinstance(layer, Stack) else torch.Size((layer.out_features, layer.in_features))
 
 
 def has_4_bits(layer: Any) -> bool:
@@ -66,6 +90,9 @@ def tensors_of(model: nn.Module) -> list[torch.Tensor]:
 
 def place(layer: Any, device: torch.device) -> None:
     weight = layer.weight
+    if isinstance(layer, Stack):
+        weight.data = weight.to(device).data
+        return
     layer.state_dict()  # which undoes the repacking for CPU inference
     weight.data = weight.to(device).data
     if has_4_bits(layer):
@@ -89,10 +116,17 @@ def _let_go_of_input(layer: Any, inputs: Any, output: torch.Tensor) -> None:
     kept.update({name: empty for name, empty in (("A", None), ("tensors", (None,) * 3)) if name in kept})
 
 
+def set_quant_state(layer: Any, state: Any) -> None:
+    """A linear layer refers to its weight's scales too."""
+    layer.weight.quant_state = state
+    if not isinstance(layer, Stack):
+        layer.quant_state = state
+
+
 def drop_scales(layer: Any) -> None:
     """For a layer whose weight another rank holds."""
     if has_4_bits(layer):
-        layer.weight.quant_state = layer.quant_state = None
+        set_quant_state(layer, None)
     else:
         layer.weight.CB = layer.weight.SCB = layer.state.CB = layer.state.SCB = None
 
@@ -108,9 +142,16 @@ def dequantized(layer: Any) -> torch.Tensor:
 
 def state_of(model: nn.Module) -> dict[str, Any]:
     """The entries of a ``state_dict`` for the packed weights that this rank holds, and for their scales."""
-    held = ((name, layer) for name, layer in layers_of(model).items() if not layer.weight.is_meta)
-    states = (layer.state_dict(prefix=f"{name}.", keep_vars=True) for name, layer in held)
-    return {key: value for state in states for key, value in state.items() if not key.endswith(".bias")}
+    state: dict[str, Any] = {}
+    for name, layer in layers_of(model).items():
+        if layer.weight.is_meta:
+            continue
+        if isinstance(layer, Stack):
+            state.update({name: layer.weight, **layer.scale_entries(name)})
+        else:
+            state.update(layer.state_dict(prefix=f"{name}.", keep_vars=True))
+            state.pop(f"{name}.bias", None)
+    return state
 
 
 def weight_name(key: str) -> str:
@@ -118,7 +159,13 @@ def weight_name(key: str) -> str:
     if ".weight." in key:
         return f"{key.rpartition('.weight.')[0]}.weight"
     layer, _, last = key.rpartition(".")
-    return f"{layer}.weight" if last in _KEYS_OF_8_BITS else key
+    return f"{layer}.weight" if last in _KEYS_OF_8_BITS else _KEY_OF_4_BITS.sub("", key)
+
+
+def packs_on_loading(weight: Any, saved: Any) -> bool:
+    """Whether ``saved`` is a stack of experts in 16 or 32 bits, which a checkpoint may hold for a packed one."""
+    state = vars(weight).get("quant_state")
+    return state is not None and len(state.shape) == 3 and torch.is_tensor(saved) and saved.shape == state.shape
 
 
 def without(state: dict[str, Any], names: set[str]) -> dict[str, Any]:
@@ -134,18 +181,28 @@ def loading_scales(model: nn.Module) -> Iterator[None]:
     """Within the block, ``load_state_dict`` takes a weight's scales with it. A 4-bit layer would refuse its own."""
     with ExitStack() as hooks:
         for layer in layers_of(model).values():
-            hooks.enter_context(layer.register_load_state_dict_pre_hook(_load_scales))
+            module = layer.module if isinstance(layer, Stack) else layer
+            hooks.enter_context(module.register_load_state_dict_pre_hook(functools.partial(_load_scales, layer)))
         yield
 
 
-def _load_scales(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    name, weight = f"{prefix}weight", layer.weight
+def _load_scales(layer: Any, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    weight = layer.weight
+    name = prefix + (layer.name if isinstance(layer, Stack) else "weight")
     saved = {key: state.pop(key) for key in list(state) if key != name == weight_name(key)}
+    if packs_on_loading(weight, state.get(name)):
+        warn(
+            "the checkpoint's experts are not quantized, so they are rounded to this model's four bits. To go on "
+            'exactly, load the model with llm_int8_skip_modules=["experts", "lm_head"].'
+        )
+        layer.assign(state[name])
+        state[name] = weight.data
+        return
     if not saved or name not in state or weight.is_meta:  # scales would not suit any other weight than their own
         return
     if has_4_bits(layer):
-        layer.state_dict()
+        module.state_dict()
         copies = {key: value.clone() for key, value in saved.items()}  # or they would keep their file mapped
-        weight.quant_state = layer.quant_state = type(weight.quant_state).from_dict(copies, weight.device)
+        set_quant_state(layer, type(weight.quant_state).from_dict(copies, weight.device))
     else:
         _row_scales(layer).copy_(saved[f"{prefix}SCB"])

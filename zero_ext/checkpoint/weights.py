@@ -68,6 +68,9 @@ class WeightsLoad:
             if not (values or left_to_deepspeed or (loads_itself and not is_sharded(target))):
                 self._note_missing(name)
             return
+        if quantized.is_packed(target) and quantized.packs_on_loading(target, source):
+            self._sources[name] = source
+            return
         if torch.is_tensor(target) and (is_sharded(target) or not loads_itself):
             shape = tuple(getattr(target, "ds_shape", target.shape))
             if tuple(source.shape) != shape:

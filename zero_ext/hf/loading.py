@@ -18,6 +18,7 @@ from transformers.models.auto import modeling_auto
 from zero_ext import comm, patching, quantized
 from zero_ext.errors import ConfigError, ZeroExtError
 from zero_ext.hf import deferred, quantizing, stored
+from zero_ext.hf.experts import formats, four_bits
 from zero_ext.memory import allocators
 from zero_ext.wording import listed
 
@@ -33,23 +34,29 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
         name: a model on the hub or a folder, with single or sharded safetensors.
         model_class: by default ``AutoModelForCausalLM``, or ``AutoModelForImageTextToText`` for a model that is none.
         kwargs: as for Transformers' ``from_pretrained``, such as ``dtype``, or a ``quantization_config``
-            of bitsandbytes.
+            of bitsandbytes. A folder in MXFP4 or FP8 is dequantized as it is read.
     """
     if given := [key for key in _PLACING_ARGUMENTS if kwargs.get(key) is not None]:
         raise ConfigError(f"zero_ext.hf.from_pretrained leaves placing to initialize, and takes no {given[0]}.")
     wants_info = kwargs.pop("output_loading_info", False)
     config = _config_of(name, kwargs)
     stored_as = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    encoding = formats.encoding_of(stored_as)
+    if encoding is not None:
+        stored_as = None
+        if formats.asks_to_dequantize(kwargs.get("quantization_config")):
+            del kwargs["quantization_config"]
     for method in filter(None, (stored_as, kwargs.get("quantization_config"))):
         quantizing.check_method(method)
         kwargs["device_map"] = {"": "cpu"}  # or Transformers would put the buffers on a device
     sources: dict[str, stored.Source] = {}
     base = transformers.PreTrainedModel
-    load_headers = staticmethod(functools.partial(_load_headers, base._load_pretrained_model, sources))
+    load_headers = staticmethod(functools.partial(_load_headers, base._load_pretrained_model, sources, encoding))
     with (
         patching.overridden(base, _load_pretrained_model=load_headers, load_adapter=_refuse_adapter),
         # With a ZeRO-3 config in force, Transformers would shard every weight over all ranks.
         patching.overridden(hf_deepspeed, _hf_deepspeed_config_weak_ref=None),
+        formats.taken_for_unquantized(encoding),
     ):
         model, info = (model_class or _class_for(config)).from_pretrained(name, output_loading_info=True, **kwargs)
     if missing := sorted([*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]):
@@ -57,6 +64,7 @@ def from_pretrained(name: str | os.PathLike, *, model_class: Any = None, **kwarg
             f"{os.fspath(name)} lacks weights that {type(model).__name__} needs: {listed(missing)}. "
             f"If they are to start from random values: {_USE_STOCK}"
         )
+    four_bits.defer_experts(model, sources)
     names = {param: key for key, param in model.named_parameters(remove_duplicate=False) if key in sources}
     for param, key in names.items():
         deferred.defer(param, functools.partial(sources[key].read, key))
@@ -132,6 +140,7 @@ def _refuse_adapter(*_: Any, **__: Any) -> None:
 def _load_headers(
     stock: Callable[..., Any],
     sources: dict[str, stored.Source],
+    encoding: formats.Encoding | None,
     model: Any,
     state_dict: Any,
     checkpoint_files: list[str],
@@ -142,6 +151,8 @@ def _load_headers(
     if not all(os.fspath(file).endswith(".safetensors") for file in checkpoint_files):
         raise ZeroExtError(f"zero_ext.hf.from_pretrained reads only safetensors. {_USE_STOCK}")
     tensors = {key: tensor for file in checkpoint_files for key, tensor in stored.StoredFile(file).tensors().items()}
+    if encoding is not None:
+        tensors = formats.decoded(tensors, encoding, load_config.dtype)
     mapping = quantizing.without_quantizer(load_config.weight_mapping)
     sources.update(stored.find_sources(model, tensors, mapping))
     _settle_ties(model, sources, tensors)

@@ -11,8 +11,10 @@ from torch import nn
 
 from zero_ext import quantized
 from zero_ext.errors import ZeroExtError
+from zero_ext.expert_stacks import PackedExperts, Stack
 from zero_ext.hf import quantizing
 from zero_ext.hf.deferred import Deferred
+from zero_ext.hf.experts import merging
 from zero_ext.patching import overridden
 from zero_ext.zero3.params import is_sharded
 
@@ -65,7 +67,9 @@ def model_pieces(model: Any) -> tuple[list[Piece], bool]:
     if quantizer := getattr(base, "hf_quantizer", None):
         quantizing.check_method(quantizer.quantization_config)
     adapted = dict(_adapted_layers(base)) if has_adapters(model) else {}
-    adapted |= quantized.layers_of(base)
+    for name, layer in base.named_modules():
+        if quantized.is_layer(layer) or isinstance(layer, PackedExperts):
+            adapted[name] = layer
     dtype = next((p.dtype for p in base.parameters() if p.is_floating_point() and not quantized.is_packed(p)), None)
     pieces, ignored = [], set(getattr(base, "_keys_to_ignore_on_save", None) or ())
     for name, tensor in base.state_dict(keep_vars=True).items():
@@ -73,7 +77,7 @@ def model_pieces(model: Any) -> tuple[list[Piece], bool]:
         if owner is None and name not in ignored:
             pieces.append(Piece.of(name, tensor))
         elif owner is not None and (layer := adapted[owner]) is not None:
-            pieces.append(_merged_piece(owner, layer, dtype))
+            pieces.extend(_merged_pieces(owner, layer, dtype))
             adapted[owner] = None
     plain = {name: piece.inputs[0] for piece in pieces if len(piece.inputs) == 1 for name in piece.likes}
     ties = getattr(base, "all_tied_weights_keys", None) or {}
@@ -122,10 +126,13 @@ def _adapted_layers(base: nn.Module) -> Iterator[tuple[str, Any]]:
     return ((name, module) for name, module in modules if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper))
 
 
-def _merged_piece(name: str, layer: Any, dtype: torch.dtype | None) -> Piece:
+def _merged_pieces(name: str, layer: Any, dtype: torch.dtype | None) -> Iterator[Piece]:
     """``dtype`` is that of a dequantized weight."""
     original = layer.original_module if hasattr(layer, "modules_to_save") else getattr(layer, "token_adapter", layer)
     original = original.get_base_layer() if hasattr(original, "get_base_layer") else original
+    if isinstance(original, PackedExperts):
+        yield from _expert_pieces(name, layer, original, dtype)
+        return
     likes = original.state_dict(keep_vars=True)
     compute = functools.partial(_merged, layer, list(likes))
     if quantized.is_layer(original):
@@ -137,7 +144,19 @@ def _merged_piece(name: str, layer: Any, dtype: torch.dtype | None) -> Piece:
         shape = (original.out_features, original.in_features)[:: -1 if _is_transposed(original) else 1]
         likes = dict(original.named_parameters(), weight=torch.empty(shape, dtype=dtype, device="meta"))
         compute = functools.partial(_merged_in_full_precision, layer, original, likes)
-    return Piece({f"{name}.{key}": like for key, like in likes.items()}, list(layer.parameters()), compute)
+    yield Piece({f"{name}.{key}": like for key, like in likes.items()}, list(layer.parameters()), compute)
+
+
+def _expert_pieces(name: str, layer: Any, experts: PackedExperts, dtype: torch.dtype | None) -> Iterator[Piece]:
+    """One for each weight, since a single stack is already large."""
+    for key, tensor in experts.state_dict(keep_vars=True).items():
+        if quantized.weight_name(key) != key:
+            continue
+        like = tensor
+        if quantized.is_packed(tensor):
+            like = torch.empty(Stack(experts, key).shape, dtype=dtype, device="meta")
+        inputs = [tensor, *merging.adapter_weights(layer, key)]
+        yield Piece({f"{name}.{key}": like}, inputs, functools.partial(merging.merged, layer, key, tensor, like.dtype))
 
 
 def _is_transposed(layer: Any) -> bool:

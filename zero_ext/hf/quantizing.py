@@ -4,30 +4,37 @@ import copy
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from zero_ext import comm, quantized
 from zero_ext.errors import ConfigError, ZeroExtError
+from zero_ext.expert_stacks import Stack, pack
 from zero_ext.hf import deferred, stored
 
-_BLOCKS_PER_NESTED_SCALE = 256
+
+def settings_of(config: Any) -> Mapping[str, Any]:
+    """``config`` is a model's ``quantization_config``, as an object or a dict."""
+    return config if isinstance(config, Mapping) else vars(config)
+
+
+def method_of(config: Any) -> str:
+    settings = settings_of(config)
+    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
+    method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else "an unnamed method")
+    return getattr(method, "value", method)
 
 
 def check_method(config: Any) -> None:
-    """``config`` is a model's ``quantization_config``, as an object or a dict."""
-    settings = config if isinstance(config, Mapping) else vars(config)
-    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = settings.get("quant_method", "bitsandbytes" if is_bitsandbytes else "an unnamed method")
-    if (method := getattr(method, "value", method)) != "bitsandbytes":
+    method = method_of(config)
+    if method != "bitsandbytes":
         raise ConfigError(
             f"The model is quantized with {method}, and zero_ext loads, splits and merges only bitsandbytes' 4 and "
             "8 bits. Start from the unquantized model with a BitsAndBytesConfig, or train this one without stages."
         )
-    if settings.get("llm_int8_has_fp16_weight"):
+    if settings_of(config).get("llm_int8_has_fp16_weight"):
         raise ConfigError("zero_ext takes only frozen 8-bit weights. Leave llm_int8_has_fp16_weight out.")
 
 
@@ -57,37 +64,60 @@ class _Unread(deferred.Deferred):
         return twin
 
 
-class _Recipe(NamedTuple):
-    kind: Any
-    options: tuple[tuple[str, Any], ...]
-    load: Callable[[], torch.Tensor]
-
-
 @functools.lru_cache(maxsize=1)
-def _quantize(recipe: _Recipe) -> list[torch.Tensor]:
-    """On the accelerator, as Transformers does it. A weight and its scales are asked for one after the other."""
-    weight = recipe.kind(recipe.load(), requires_grad=False, **dict(recipe.options)).to(comm.accelerator_device())
+def _quantize(make: Callable[[], Any]) -> list[torch.Tensor]:
+    """A weight and its scales are asked for one after the other."""
+    weight = make()
     return [weight.data, *quantized.scales_of(weight)]
 
 
 def defer_quantizing(layer: Any, load: Callable[[], torch.Tensor], dtype: torch.dtype) -> None:
     """``load`` gives the weight unquantized, and ``dtype`` is what it is rounded to first."""
-    old, shape = layer.weight, torch.Size((layer.out_features, layer.in_features))
-    options = {key: value for key, value in vars(old).items() if key != "module" and not key.startswith("_")}
+    kind = type(layer.weight)
+    options = _options_of(layer.weight)
     is_transposed = issubclass(layer.source_cls, Conv1D)
-    recipe = _Recipe(type(old), tuple(options.items()), lambda: (load().T if is_transposed else load()).to(dtype))
+
+    def make() -> Any:
+        """On the accelerator, as Transformers does it."""
+        value = (load().T if is_transposed else load()).to(dtype)
+        return kind(value, requires_grad=False, **options).to(comm.accelerator_device())
+
+    _defer(layer, make, dtype)
+
+
+def defer_packing(stack: Stack, open_reader: Callable[[], Callable[[int, int], torch.Tensor]]) -> None:
+    """The reader gives a range of the stack's experts, unquantized."""
+    like = _sample(stack.weight, stack.dtype)
+    shape = stack.shape
+    _defer(stack, lambda: pack(open_reader(), shape, like, comm.accelerator_device()), stack.dtype)
+
+
+def _options_of(weight: Any) -> dict[str, Any]:
+    return {key: value for key, value in vars(weight).items() if key != "module" and not key.startswith("_")}
+
+
+def _sample(weight: Any, dtype: torch.dtype) -> Any:
+    """A small weight, quantized as this one is to be."""
+    return type(weight)(torch.ones(2, weight.blocksize, dtype=dtype), **_options_of(weight)).to("cpu")
+
+
+def _defer(layer: Any, make: Callable[[], Any], dtype: torch.dtype) -> None:
+    """``make`` gives the packed weight, with its scales."""
+    shape = quantized.shape_of(layer)
 
     def part(index: int, size: tuple[int, ...], kind: torch.dtype) -> torch.Tensor:
-        return deferred.unread(size, kind, lambda: _quantize(recipe)[index])
+        return deferred.unread(size, kind, lambda: _quantize(make)[index])
 
     if not quantized.has_4_bits(layer):
         return _install(layer, part(0, shape, torch.int8), part(1, shape[:1], torch.float32))
-    sample = type(old)(torch.ones(2, old.blocksize, dtype=dtype), **options).to("cpu")
-    state, blocks = sample.quant_state, math.ceil(shape.numel() / old.blocksize)
-    state.shape, state.absmax = shape, part(1, (blocks,), state.absmax.dtype)
+    sample = _sample(layer.weight, dtype)
+    state = sample.quant_state
+    blocks = math.ceil(shape.numel() / state.blocksize)
+    state.shape = shape
+    state.absmax = part(1, (blocks,), state.absmax.dtype)
     if state.nested:
         state.offset = part(3, (), state.offset.dtype)
-        state.state2.absmax = part(4, (math.ceil(blocks / _BLOCKS_PER_NESTED_SCALE),), state.state2.absmax.dtype)
+        state.state2.absmax = part(4, (math.ceil(blocks / state.state2.blocksize),), state.state2.absmax.dtype)
     _install(layer, part(0, ((shape.numel() + 1) // (2 * sample.element_size()), 1), sample.dtype), state)
 
 
@@ -115,12 +145,12 @@ def defer_reading(layer: Any, source: stored.Source, tensors: Mapping[str, store
 def _install(layer: Any, weight: Any, scales: Any) -> None:
     weight.__class__ = quantized.class_with(_Unread, layer.weight.__class__)
     vars(weight).update(vars(layer.weight), _is_param=True)
+    layer.weight = weight
     if quantized.has_4_bits(layer):
-        weight.quant_state = layer.quant_state = scales
+        quantized.set_quant_state(layer, scales)
         vars(weight).update(bnb_quantized=True, quant_storage=weight.dtype, blocksize=scales.blocksize)
     else:
         weight.CB, weight.SCB = weight.detach(), scales
-    layer.weight = weight
 
 
 def settle(weight: Any, device: torch.device) -> None:
@@ -137,6 +167,6 @@ def settle(weight: Any, device: torch.device) -> None:
         vars(weight)["CB"] = weight.data
 
 
-def place(layer: nn.Module, device: torch.device) -> None:
+def place(layer: Any, device: torch.device) -> None:
     settle(layer.weight, device)
     quantized.place(layer, device)

@@ -1,11 +1,15 @@
 """Finds each weight of a model in its safetensors files, whose names and shapes may differ from the model's."""
 
 import copy
+import functools
+import json
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -13,6 +17,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import str_to_torch_dtype
 
 from zero_ext.errors import ZeroExtError
+from zero_ext.tensors import host_memory
+
+# The conversions of Transformers in which, along other dimensions than the first, no expert depends on another.
+_STACKING = "MergeModulelist"
+_WITHIN_AN_EXPERT = ("Concatenate", "Transpose")
+_LENGTH_BYTES = 8
 
 
 class StoredFile:
@@ -37,8 +47,29 @@ class StoredFile:
         }
 
     def read(self, key: str) -> torch.Tensor:
-        try:
+        with self._unchanged(key):
             return self._reader.get_tensor(key)
+
+    def read_into(self, out: torch.Tensor, key: str, skipped_bytes: int) -> None:
+        """A part of a tensor. For a slice, safetensors would read all of it."""
+        with self._unchanged(key):
+            unfilled = memoryview(host_memory(out)).cast("B")
+            position = self._starts[key] + skipped_bytes
+            while unfilled and (count := os.preadv(self._descriptor, [unfilled], position)):
+                unfilled = unfilled[count:]
+                position += count
+
+    @functools.cached_property
+    def _starts(self) -> dict[str, int]:
+        """The file has the length of its header, the header in JSON, and then the tensors."""
+        length = int.from_bytes(os.pread(self._descriptor, _LENGTH_BYTES, 0), "little")
+        header = json.loads(os.pread(self._descriptor, length, _LENGTH_BYTES))
+        return {key: _LENGTH_BYTES + length + header[key]["data_offsets"][0] for key in self._reader.offset_keys()}
+
+    @contextmanager
+    def _unchanged(self, key: str) -> Iterator[None]:
+        try:
+            yield
         finally:
             if self._state() != self._as_opened:
                 raise ZeroExtError(
@@ -51,7 +82,8 @@ class StoredFile:
         return status.st_size, status.st_mtime_ns
 
 
-class StoredTensor(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
     file: StoredFile
     key: str
     dtype: torch.dtype
@@ -59,6 +91,12 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> torch.Tensor:
         return self.file.read(self.key)
+
+    def read_rows(self, start: int, stop: int) -> torch.Tensor:
+        """A range along the first dimension."""
+        rows = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype, device="cpu")
+        self.file.read_into(rows, self.key, start * rows[0].nbytes)
+        return rows
 
     def header(self) -> torch.Tensor:
         return torch.empty(self.shape, dtype=self.dtype, device="meta")
@@ -85,7 +123,31 @@ class Source:
 
     def read(self, name: str) -> torch.Tensor:
         """In host memory and the stored dtype."""
-        return self.convert(StoredTensor.read)[name]
+        return self.convert(lambda stored: stored.read())[name]
+
+    def read_experts(self, name: str, start: int, stop: int) -> torch.Tensor:
+        """A range of a stacked weight's experts. It needs ``is_read_by_expert``."""
+        if all(len(stored.shape) == 3 for stored, _ in self.parts):
+            return self.convert(lambda stored: stored.read_rows(start, stop))[name]
+        chosen = [part for parts in self._by_pattern() for part in parts[start:stop]]
+        return replace(self, parts=chosen).read(name)
+
+    def is_read_by_expert(self, experts: int) -> bool:
+        """Whether the files hold a tensor for each expert, or fused ones, in a way that lets some be read alone."""
+        operations = list(self.converter.operations) if self.converter else []
+        if operations and type(operations[0]).__name__ == _STACKING and operations[0].dim == 0:
+            operations.pop(0)
+            is_regular = all(len(parts) == experts for parts in self._by_pattern())
+            is_regular &= all(len(stored.shape) == 2 for stored, _ in self.parts)
+        else:
+            is_regular = all(len(stored.shape) == 3 and stored.shape[0] == experts for stored, _ in self.parts)
+        return is_regular and all(map(_keeps_experts_apart, operations))
+
+    def _by_pattern(self) -> list[list[tuple[StoredTensor, str | None]]]:
+        groups = defaultdict(list)
+        for stored, pattern in self.parts:
+            groups[pattern].append((stored, pattern))
+        return list(groups.values())
 
     def convert(self, tensor_of: Callable[[StoredTensor], torch.Tensor]) -> dict[str, torch.Tensor]:
         if self.converter is None:
@@ -95,6 +157,12 @@ class Source:
             converter.add_tensor(self.name, stored.key, pattern, tensor_of(stored))
         weights = converter.convert(self.name, model=self.outline, config=self.outline.config)
         return {name: value[0] if isinstance(value, list) else value for name, value in weights.items()}
+
+
+def _keeps_experts_apart(operation: Any) -> bool:
+    if type(operation).__name__ not in _WITHIN_AN_EXPERT or getattr(operation, "check_dims", False):
+        return False  # to check dimensions is to compare with the shape of the whole stack
+    return all(getattr(operation, name, 1) % 3 != 0 for name in ("dim", "dim0", "dim1"))
 
 
 def find_sources(model: Any, stored: dict[str, StoredTensor], transforms: Sequence[Any]) -> dict[str, Source]:

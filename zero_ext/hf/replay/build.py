@@ -8,13 +8,14 @@ import torch.distributed as dist
 from zero_ext import comm
 from zero_ext.config.settings import PipelineSettings
 from zero_ext.errors import ConfigError
-from zero_ext.hf import budget
+from zero_ext.hf import budget, experts
 from zero_ext.hf.replay import checks, earlier, to_device
 from zero_ext.hf.replay.anatomy import Anatomy
 from zero_ext.hf.replay.module import SplitModel
 from zero_ext.hf.replay.ownership import Ownership
 from zero_ext.hf.replay.shards import SetAsideShards
 from zero_ext.hf.replay.survey import Survey
+from zero_ext.patching import patches_of
 from zero_ext.pipe import stock
 from zero_ext.pipe.budget.placing import choose_layout
 from zero_ext.plan.schedules import placement_for
@@ -58,6 +59,7 @@ def split_arguments(
         tied = {tensor for tensor in mine if not ownership.stages[tensor] <= stages}
         shards.gather(mine, device, to_device.home_of(parsed, device))
     to_device.keep_only(model, mine, tied, parsed)
+    experts.adapt(model, patches_of(model))
     earlier.remember(model, survey, schedule, placement, partition)
     return {"model": SplitModel(ownership, placement, schedule_is_open, layouts)}, settings
 

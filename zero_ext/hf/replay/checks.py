@@ -57,12 +57,10 @@ def _check_quantization(model: Any) -> None:
     if quantizer := getattr(base_of(within(model)), "hf_quantizer", None):
         quantizing.check_method(quantizer.quantization_config)
     for name, module in model.named_modules():
-        if any(map(quantized.is_packed, module.parameters(recurse=False))) and (
-            not quantized.is_layer(module) or module.weight.requires_grad
-        ):
+        if not quantized.is_supported(module):
             raise ConfigError(
                 f"{name} is a quantized {type(module).__name__}, or one that trains. zero_ext.pipeline.stages takes "
-                "only frozen Linear4bit and Linear8bitLt layers."
+                "only frozen Linear4bit and Linear8bitLt layers, and the experts of zero_ext.hf.from_pretrained."
             )
 
 

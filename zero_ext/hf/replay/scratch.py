@@ -35,7 +35,7 @@ def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
         if type(weight) in (nn.Parameter, Deferred) and weight.is_floating_point()
     }
     packed, usual = quantized.layers_of(model).values(), next((kind for _, kind in forms.values()), torch.float32)
-    forms |= {layer.weight: (torch.Size((layer.out_features, layer.in_features)), usual) for layer in packed}
+    forms |= {layer.weight: (quantized.shape_of(layer), usual) for layer in packed}
     largest = max((shape.numel() for shape, _ in forms.values()), default=0) + _STEP * _OFFSETS
     buffers = {kind: _filled(largest, kind, device, noise) for kind in {kind for _, kind in forms.values()}}
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
@@ -57,7 +57,7 @@ def scratch_copy(model: nn.Module, device: torch.device, dtype: torch.dtype | No
             if inspect.ismethod(hook) and not isinstance(hook.__self__, nn.Module):
                 shared[id(hook)] = hook
     twin_model = copy.deepcopy(model, shared)
-    for layer in packed:
+    for layer in filter(quantized.is_layer, packed):  # experts go by whether their weights are packed
         shared[id(layer)].__class__ = _Unquantized
     for module in twin_model.modules():
         if vars(module).get("gradient_checkpointing"):

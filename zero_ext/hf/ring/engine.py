@@ -13,6 +13,7 @@ from deepspeed.runtime.torch_autocast import autocast_if_enabled
 from zero_ext import comm
 from zero_ext.checkpoint.scheduler import loaded_groups
 from zero_ext.errors import CheckpointError, ZeroExtError
+from zero_ext.hf import experts
 from zero_ext.hf.pieces import base_of, within
 from zero_ext.hf.ring import generation
 from zero_ext.hf.ring.budget import ledger
@@ -49,6 +50,7 @@ class RingEngine(deepspeed.DeepSpeedEngine):
         )
         patches = patches_of(core)
         self.ring.attach(patches)
+        experts.adapt(model, patches)
         if self._head:
             patches.wrap(base, "forward", functools.partial(_with_lazy_logits, self._head))
         if base.can_generate():
