@@ -15,7 +15,6 @@ from zero_ext import hf
 from zero_ext.hf.loading import read_whole
 from zero_ext.hf.stored import StoredFile
 
-pytestmark = pytest.mark.hf_releases
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -69,6 +68,7 @@ def state_of(model):
     return model.state_dict()
 
 
+@pytest.mark.hf_releases
 @pytest.mark.parametrize(
     ("kind", "encode", "settings", "fused"),
     [
@@ -103,6 +103,7 @@ def test_the_values_are_those_that_transformers_decodes(tmp_path):
         torch.testing.assert_close(state_of(model), stock.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.hf_releases
 def test_missing_or_unsuited_scales_are_refused(tmp_path):
     def without_scales(name, tensor):
         entries, values = as_fp8(16)(name, tensor)
