@@ -76,7 +76,8 @@ class Case(NamedTuple):
 
 
 def automatic(case: Case) -> tuple[int, Move]:
-    stages = ring_costs.choose_stages(case.job, case.link, GPU.flops, case.hidden_bytes, case.tokens)
+    usual = case._replace(tokens=ring_costs.USUAL_TOKENS)
+    stages = ring_costs.choose_stages(case.job, case.link, GPU.flops, usual.hidden_bytes, usual.tokens)
     size = case.hidden_bytes, case.tokens
     return stages, ring_costs.quicker_move(case.job, stages, *size, True, case.link, case.layer_seconds())
 

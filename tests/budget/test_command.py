@@ -108,7 +108,7 @@ def test_all_of_32b_trains_on_eight_small_cards(plan):
 
 def test_qlora_of_a_model_with_experts_fits_two_small_cards_without_streaming(plan):
     job = "30B-A3B --ranks 2 --memory 22GiB --tokens 4096 --lora 16"
-    for more, trained in ("", "13.4"), ("--lora-experts", "642.5"):
+    for more, trained in ("--freeze-experts", "13.4"), ("", "994.8"):
         printed = plan(f"{job} --bits 4 {more}")
         assert "a token uses 3.35 billion" in printed.text and f"trains {trained} million" in printed.text
         ring = printed.rows["ring, activations", "2"]
@@ -138,8 +138,8 @@ def test_the_longest_row(plan):
     ("line", "message"),
     [
         ("8B --bits 4", "Give --lora"),
-        ("8B --lora-experts", "Give --lora"),
-        ("8B --lora 8 --lora-experts", "keeps no experts"),
+        ("8B --freeze-experts", "Give --lora"),
+        ("8B --lora 8 --freeze-experts", "keeps no experts"),
         ("8B --offload-optimizer --zero 0", "a ZeRO stage of 1"),
         ("no/config.json", "cannot build a language model"),
     ],

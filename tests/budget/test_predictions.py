@@ -34,8 +34,8 @@ def engines_for(folder, planner, answer):
     bits = {f"load_in_{args.bits}bit": True, "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
     for trains in [True] + [False] * (args.reference and not args.lora):
         model = hf.from_pretrained(folder, quantization_config=args.bits and transformers.BitsAndBytesConfig(**bits))
-        experts = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]} if args.lora_experts else {}
-        model = (with_lora(model, r=args.lora, **experts) if args.lora else model).train(trains)
+        targets = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]} if args.freeze_experts else {}
+        model = (with_lora(model, r=args.lora, **targets) if args.lora else model).train(trains)
         if way.kind == STOCK and answer.choices[0].recomputed:
             model.gradient_checkpointing_enable()
         weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -104,5 +104,9 @@ def test_peaks_of_pipelines_and_of_stock_zero_are_within_a_tenth(tmp_path):
 @on_ranks(2, timeout=400)
 def test_peaks_with_experts_are_within_a_tenth(tmp_path):
     experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "num_key_value_heads": 2}
-    cases = {"--tokens 256 --memory 1GB": [PIPELINE]}
+    cases = {
+        "--tokens 256 --memory 1GB": [PIPELINE],
+        "--tokens 256 --memory 1GB --lora 8 --bits 4": [PIPELINE],
+        "--tokens 256 --memory 1GB --lora 8 --bits 4 --freeze-experts": [PIPELINE],
+    }
     assert_peaks_are_predicted(stored(tmp_path, build("qwen3_moe", **SIZES, **experts)), cases)

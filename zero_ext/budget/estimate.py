@@ -13,9 +13,9 @@ from zero_ext.budget.planner.costs import Block, Device
 from zero_ext.budget.planner.partition import ModelCost, Part
 from zero_ext.budget.planner.state import Weights
 from zero_ext.budget.tiling import logit_rows_per_tile, tokens_per_tile
+from zero_ext.expert_stacks import PIECE_ELEMENTS
 
 _FP32 = 4
-PIECE_ELEMENTS = 2**25
 _MLP = re.compile("mlp|moe|ffn|feed_?forward", re.IGNORECASE)
 _PACKED_BYTES = {4: 0.516, 8: 1.001}  # for each weight, with its scales. Those of 4 bits are quantized too.
 

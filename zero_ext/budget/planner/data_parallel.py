@@ -28,7 +28,8 @@ class OnHost(NamedTuple):
 
     size: float = 0.0  # bytes
     has_optimizer: bool = False
-    layers: int = 0  # whose weights are streamed from there
+    has_layers: bool = False
+    streamed: int = 0  # layers, for which the device has no room to keep a copy
     has_outer_weights: bool = False
 
 

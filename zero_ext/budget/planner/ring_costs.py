@@ -15,6 +15,7 @@ Move = Literal["activations", "weights"]
 HOST_SECONDS_PER_LAYER = 5e-4
 HOST_SECONDS_PER_HOP = 2e-4  # to post a receive and a send, and to switch to another caller's state
 HOST_SECONDS_PER_COLLECTIVE = 1e-4
+USUAL_TOKENS = 2048  # of a micro-batch, since the stages are chosen before any has been seen
 
 _STATE_PER_TRAINED_BYTE = 7  # a gradient, a master weight and Adam's two moments, for 16-bit weights
 _NOT_MUCH_LARGER = 1.25

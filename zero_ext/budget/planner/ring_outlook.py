@@ -12,6 +12,8 @@ from zero_ext.budget.planner.ring_costs import Move, RingJob
 from zero_ext.budget.planner.search import USABLE, Job
 from zero_ext.budget.planner.state import MASTER_BYTES, Training, Weights, state_bytes
 
+SHARE_AT_REST = 0.75  # of the budget, what weights and gradients may take before a pass has been measured
+SMALL_STATE = 0.05  # of the budget, as with adapters. Moving it to the host would only cost time.
 _LAYERS_ON_THEIR_WAY = 2  # one computes while the next arrives
 
 
@@ -44,6 +46,7 @@ class RingEstimate:
         self._stages = len(job.budgets)
         self._ranks = self._stages * job.training.replicas
         self._shards = job.training.replicas if job.training.zero_stage == 3 else 1
+        self._gradient_shards = job.training.replicas if job.training.zero_stage >= 2 else 1
         self._ring = ring_job(script.model, self._ranks, job.training)
 
         dealt = (script.model.layers[stage :: self._stages] for stage in range(self._stages))
@@ -62,8 +65,8 @@ class RingEstimate:
         """With as little in host memory as the budget allows, or with all that can be there if nothing fits."""
         usable = self._job.budgets[0] * USABLE
         choices = choices_of(self._stage)
-        for on_host in self._resorts():
-            if self._peak(on_host, choices.leanest()) <= usable:
+        for on_host in self._resorts(usable):
+            if self._leaves_room_at_start(on_host, usable) and self._peak(on_host, choices.leanest()) <= usable:
                 break
         room = usable - self._resident(on_host) - self._in_passes(on_host)
         chosen = choices.within(room, lambda one: one.memory.peak) or choices.leanest()
@@ -76,31 +79,49 @@ class RingEstimate:
         for_one_token = ring_costs.forward_seconds(self._ring, 1, self._device.flops)
         return math.ceil(self._upload_seconds(on_host) / (self._stages * for_one_token))
 
-    def _resorts(self) -> Iterator[OnHost]:
+    def _resorts(self, usable: float) -> Iterator[OnHost]:
+        """In the order in which the budget takes them."""
         if not self._training.offloads_optimizer:
             yield OnHost()
-        if self._device.has_host:
-            yield OnHost(has_optimizer=True)
-            for layers in range(1, len(self.own_layers) + 1):
-                yield OnHost(has_optimizer=True, layers=layers)
-            yield OnHost(has_optimizer=True, layers=len(self.own_layers), has_outer_weights=True)
+        if not self._device.has_host:
+            return
+        state = self._updated * state_bytes(self._training) + self._gradients(OnHost())
+        moves_state = self._training.offloads_optimizer or state > usable * SMALL_STATE
+        yield OnHost(has_optimizer=moves_state)
+        every = len(self.own_layers)
+        for streamed in range(every + 1) if self._shards == 1 else [every]:  # replicas gather their shards together
+            yield OnHost(has_optimizer=moves_state, has_layers=True, streamed=streamed)
+        yield OnHost(has_optimizer=moves_state, has_layers=True, streamed=every, has_outer_weights=True)
+
+    def _leaves_room_at_start(self, on_host: OnHost, usable: float) -> bool:
+        """Before any pass has been measured, the budget keeps a share free for activations."""
+        if on_host.has_layers or not self._device.has_host:
+            return True
+        moments = self._updated * MASTER_BYTES * self._training.optimizer.state * (not on_host.has_optimizer)
+        own = (self._resident(on_host) - moments) - self._script.has_reference_weights * self._weights(on_host)
+        return own + self._gradients(on_host) <= usable * SHARE_AT_REST
 
     def _size_of(self, parts: Sequence[Part]) -> float:
-        return sum(part.weights.size(self._training.weight_bytes) for part in parts)
+        """That one holder has. Quantized weights are never sharded."""
+        whole = sum(part.weights.size(self._training.weight_bytes) for part in parts)
+        packed = sum(part.weights.packed_bytes for part in parts)
+        return packed + (whole - packed) / self._shards
 
     def _streamed_bytes(self, on_host: OnHost) -> float:
-        """Of one model."""
-        return self._size_of(self.own_layers) / self._shards * on_host.layers / len(self.own_layers)
+        return self._size_of(self.own_layers) * on_host.streamed / len(self.own_layers)
+
+    def _weights(self, on_host: OnHost) -> float:
+        """Of one model, on the device."""
+        layers = self._size_of(self.own_layers) - self._streamed_bytes(on_host)
+        return layers + self._ring.outer_bytes * (not on_host.has_outer_weights)
 
     def _resident(self, on_host: OnHost) -> float:
-        weights = self._size_of(self.own_layers) / self._shards - self._streamed_bytes(on_host)
-        weights += self._ring.outer_bytes * (not on_host.has_outer_weights)
         state = self._updated * state_bytes(self._training) * (not on_host.has_optimizer)
-        return weights * (1 + self._script.has_reference_weights) + state
+        return self._weights(on_host) * (1 + self._script.has_reference_weights) + state
 
     def _gradients(self, on_host: OnHost) -> float:
         """That stay on the device from one micro-batch to the next."""
-        elements = self._own.trainable / self._shards * (not on_host.has_optimizer)
+        elements = self._own.trainable / self._gradient_shards * (not on_host.has_optimizer)
         elements += self._outer.trainable * (not on_host.has_outer_weights)
         return elements * self._training.gradient_bytes
 
@@ -108,7 +129,7 @@ class RingEstimate:
         """Besides the resident bytes and the activations."""
         width = self._training.weight_bytes
         visits = self._move == "weights" and self._stages > 1
-        is_brought = visits or self._shards > 1 or on_host.layers > 0
+        is_brought = visits or self._shards > 1 or on_host.streamed > 0
         size = self._gradients(on_host)
         if is_brought:
             size += _LAYERS_ON_THEIR_WAY * max(part.weights.size(width) for part in self._model.layers)
@@ -129,10 +150,11 @@ class RingEstimate:
         return self._resident(on_host) + max(self._in_passes(on_host) + chosen.memory.peak, at_step)
 
     def _host_bytes(self, on_host: OnHost, chosen: Choice) -> float:
-        weights = self._streamed_bytes(on_host) + self._ring.outer_bytes * on_host.has_outer_weights
+        weights = self._size_of(self.own_layers) * on_host.has_layers
+        weights += self._ring.outer_bytes * on_host.has_outer_weights
         size = weights * (1 + self._script.has_reference_weights)
         if on_host.has_optimizer:
-            gradients = self._own.trainable / self._shards + self._outer.trainable * on_host.has_outer_weights
+            gradients = self._own.trainable / self._gradient_shards + self._outer.trainable * on_host.has_outer_weights
             size += self._updated * state_bytes(self._training) + gradients * self._training.gradient_bytes
         if chosen.is_offloaded:
             size += sum(self._stage.blocks[position].movable for position in chosen.recomputed)

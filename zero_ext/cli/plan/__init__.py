@@ -12,8 +12,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=count, required=True, metavar="N", help="GPUs in the job")
     add("--memory", type=size, required=True, metavar="SIZE", help="tensor bytes that a rank may use, such as 22GiB")
     add("--tokens", type=count, metavar="T", help="tokens in one sequence (default: find the most that fit)")
-    add("--lora", type=count, metavar="RANK", help="train LoRA adapters on all linear layers, and nothing else")
-    add("--lora-experts", action="store_true", help="with --lora: give every expert adapters too")
+    add(
+        "--lora",
+        type=count,
+        metavar="RANK",
+        help="train LoRA adapters on all linear layers and experts, and nothing else",
+    )
+    add("--freeze-experts", action="store_true", help="with --lora: give the experts no adapters")
     add("--bits", type=int, choices=[4, 8], help="quantize the frozen linear layers and experts with bitsandbytes")
     add("--host-memory", type=size, metavar="SIZE", help="host memory for each rank (default: as much as it takes)")
     add("--offload-optimizer", action="store_true", help="keep the optimizer's state in host memory")
@@ -41,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError(f"--stages {args.stages} does not divide --ranks {args.ranks}.")
     if args.bits and not args.lora:
         raise ConfigError("quantized weights cannot be trained. Give --lora RANK together with --bits.")
-    if args.lora_experts and not args.lora:
-        raise ConfigError("--lora-experts needs the adapters' rank. Give --lora RANK too.")
+    if args.freeze_experts and not args.lora:
+        raise ConfigError("--freeze-experts leaves the experts out of LoRA. Give --lora RANK too.")
     if args.offload_optimizer and (args.zero == 0 or args.device == "cpu"):
         raise ConfigError("--offload-optimizer needs a GPU, and a ZeRO stage of 1 or more.")
     hf.require("zero-ext plan")

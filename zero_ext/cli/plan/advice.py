@@ -87,6 +87,7 @@ def _in_host_memory(planner: Planner, answer: Answer) -> Iterator[str]:
     on_host, ranks = answer.on_host, planner.args.ranks
     kept = {
         "the optimizer's state and the gradients": on_host.has_optimizer,
+        "the layers": on_host.has_layers,
         "the inputs of recomputed layers": any(choice.is_offloaded for choice in answer.choices),
         "the embedding and the head": on_host.has_outer_weights,
     }
@@ -94,9 +95,9 @@ def _in_host_memory(planner: Planner, answer: Answer) -> Iterator[str]:
     yield f"It needs {report.size_text(on_host.size)} of host memory for each rank{in_all}."
     if things := [thing for thing, is_there in kept.items() if is_there]:
         yield f"Kept there: {'; '.join(things)}."
-    if answer.ring is not None and on_host.layers:
+    if answer.ring is not None and on_host.streamed:
         tokens = answer.ring.tokens_that_hide_uploads(on_host)
-        yield f"{on_host.layers} of a rank's {len(answer.ring.own_layers)} layers are streamed from there."
+        yield f"{on_host.streamed} of a rank's {len(answer.ring.own_layers)} layers are streamed from there."
         yield f"The computing hides their uploads from {tokens:,} tokens in a micro-batch."
 
 
@@ -122,9 +123,7 @@ def _changes_to_the_script(planner: Planner, answer: Answer) -> Iterator[str]:
     if args.bits:
         double = ", bnb_4bit_use_double_quant=True" * (args.bits == 4)
         yield f"{_LOADER} and BitsAndBytesConfig(load_in_{args.bits}bit=True{double})"
-    elif answer.on_host.layers:
+    elif answer.on_host.has_layers:
         yield f"{_LOADER}, since Transformers' own loader would put its shards on the devices"
     elif answer.way.zero_stage != 3 and planner.shapes.weights * answer.job.training.weight_bytes > args.memory:
         yield f"{_LOADER}, or every rank first loads all of it into host memory"
-    if args.lora_experts:
-        yield "Name the experts' weights in the LoraConfig's target_parameters"

@@ -100,6 +100,6 @@ def _savings(answer: Answer) -> str:
         "recomputing": any(choice.recomputed for choice in answer.choices),
         "tiles": any(choice.is_tiled for choice in answer.choices),
         "offload": any(choice.is_offloaded for choice in answer.choices) or answer.on_host.has_optimizer,
-        "streaming": answer.on_host.layers > 0,
+        "streaming": answer.on_host.streamed > 0,
     }
     return ", ".join(word for word, is_used in used.items() if is_used) or "-"

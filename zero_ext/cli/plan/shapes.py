@@ -20,7 +20,7 @@ class Shapes(NamedTuple):
     has_expert_stacks: bool
 
     @staticmethod
-    def of(name: str, lora_rank: int | None, adapts_experts: bool) -> "Shapes":
+    def of(name: str, lora_rank: int | None, freezes_experts: bool) -> "Shapes":
         model = _empty_model(name)
         layers = Anatomy(model).layers
         architecture = architecture_of(model, layers)
@@ -28,13 +28,13 @@ class Shapes(NamedTuple):
         routed = sum(weight.numel() for path, weight in layers.named_parameters() if "experts" in path.split("."))
         active = weights - round(routed * (1 - (architecture.active_experts or 1)))
         has_stacks = any(expert_stacks_of(layer) for layer in layers)
-        if adapts_experts and not has_stacks:
-            raise ConfigError("this model keeps no experts in stacks, and --lora covers all its linear layers.")
+        if freezes_experts and not has_stacks:
+            raise ConfigError("this model keeps no experts in stacks, so there are none to freeze.")
         if lora_rank:
             model.requires_grad_(False)
             for layer in layers:
                 _adapt_linear_layers(layer, lora_rank)
-                if adapts_experts:
+                if not freezes_experts:
                     _adapt_experts(layer, lora_rank)
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
         return Shapes(architecture, weights, active, trained, has_stacks)
@@ -62,11 +62,12 @@ def _adapt_linear_layers(layer: nn.Module, rank: int) -> None:
 
 
 def _adapt_experts(layer: nn.Module, rank: int) -> None:
-    """As with PEFT's ``target_parameters``, each expert gets factors of its own."""
+    """As with PEFT's "all-linear", each expert gets factors of its own, and two fused matrices get twice the rank."""
     for module, name in expert_stacks_of(layer):
         experts, rows, columns = module.get_parameter(name).shape
+        own_rank = 2 * rank if "gate_up" in name else rank
         factors = {
-            "first": nn.Parameter(torch.empty(experts, rank, columns, device="meta")),
-            "second": nn.Parameter(torch.empty(experts, rows, rank, device="meta")),
+            "first": nn.Parameter(torch.empty(experts, own_rank, columns, device="meta")),
+            "second": nn.Parameter(torch.empty(experts, rows, own_rank, device="meta")),
         }
         module.add_module(f"lora_{name}", nn.ParameterDict(factors))

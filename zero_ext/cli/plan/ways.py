@@ -59,7 +59,7 @@ class Answer(NamedTuple):
 class Planner:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.shapes = Shapes.of(args.model, args.lora, args.lora_experts)
+        self.shapes = Shapes.of(args.model, args.lora, args.freeze_experts)
         if args.bits == 8 and self.shapes.has_expert_stacks:
             raise ConfigError("experts are quantized to 4 bits, and not to 8. Give --bits 4.")
         nominal = nominal_device(args.device)
@@ -98,7 +98,8 @@ class Planner:
         cost, link, flops = self._cost_at(tokens), self.device.link, self.device.flops
         job = ring_job(cost, self.args.ranks, self._training(Way(RING, 1, zero_stage)))
         in_batch = tokens * self.args.micro_batch_size
-        stages = stages or ring_costs.choose_stages(job, link, flops, cost.hidden, in_batch)
+        usual_hidden = cost.hidden / in_batch * ring_costs.USUAL_TOKENS
+        stages = stages or ring_costs.choose_stages(job, link, flops, usual_hidden, ring_costs.USUAL_TOKENS)
         seconds = sum(part.block.forward for part in cost.layers) / len(cost.layers)
         move = ring_costs.quicker_move(job, stages, cost.hidden, in_batch, True, link, seconds)
         return Way(RING, stages, zero_stage, move)
