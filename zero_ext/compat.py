@@ -136,7 +136,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
         "torch.distributed:ProcessGroupGloo": "_Options._timeout",
         "torch.nn:Parameter": "_is_param",
-        "transformers:PreTrainedModel": "_is_hf_initialized _kernels_device",
+        "transformers:PreTrainedModel": "_hf_peft_config_loaded _is_hf_initialized _kernels_device",
         "transformers:PreTrainedConfig": "_attn_implementation",
         "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
     },

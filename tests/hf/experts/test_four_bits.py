@@ -18,12 +18,13 @@ from tests.hf.experts.support import (
     build,
     folder_of,
     in_four_bits,
+    lora_config,
     loss_and_gradients,
     on_plain_kernels,
     rounded,
     with_lora,
 )
-from tests.hf.pretrained import assert_loads_as, stored
+from tests.hf.pretrained import assert_loads_as, in_files, stored
 from tests.hf.split.tiny_models import micro_batches
 from zero_ext import expert_stacks, hf, quantized
 from zero_ext.errors import ZeroExtWarning
@@ -147,6 +148,14 @@ def test_pefts_own_merge_quantizes_again_and_cannot_be_saved(tmp_path):
         assert (stack.dequantized(torch.float32) - wanted).norm() < 0.15 * wanted.norm()
     with pytest.raises(zero_ext.ZeroExtError, match="merge_adapters=True"):
         model.save_pretrained(tmp_path / "unloadable")
+
+
+def test_an_adapter_that_transformers_added_is_saved_by_it(tmp_path):
+    model = in_four_bits(folder_of(tmp_path, "qwen3_moe"))
+    model.add_adapter(lora_config())
+    model.save_pretrained(tmp_path / "adapter")
+    names = in_files(tmp_path / "adapter")
+    assert len(names) == 12 and all("lora_" in name for name in names)
 
 
 def test_what_is_skipped_stays_and_eight_bits_are_refused(tmp_path):

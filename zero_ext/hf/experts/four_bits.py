@@ -58,7 +58,7 @@ def defer_experts(model: Any, sources: dict[str, stored.Source]) -> None:
                 f"the experts in 16 bits with {_SKIP}."
             )
         _pack(module, {name: (sources.pop(f"{path}.{name}"), f"{path}.{name}") for name in names}, quantizer)
-        vars(model)["save_pretrained"] = _refuse_saving
+        vars(model)["save_pretrained"] = functools.partial(_save_only_adapters, model)
     if left:
         warn(
             f"{left[0]} and the like stay unquantized. Their class does not use Transformers' interface for experts, "
@@ -109,7 +109,10 @@ def _open(source: stored.Source, key: str, experts: int) -> Callable[[int, int],
     return lambda start, stop: whole[start:stop]
 
 
-def _refuse_saving(*_: Any, **__: Any) -> None:
+def _save_only_adapters(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """After Transformers' own ``add_adapter``, its ``save_pretrained`` writes nothing else."""
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return type(model).save_pretrained(model, *args, **kwargs)
     raise ZeroExtError(
         "Transformers could not load these four-bit experts again. Save the adapter, or call "
         "zero_ext.hf.save_pretrained(engine, folder, merge_adapters=True), which writes them dequantized."
