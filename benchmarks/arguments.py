@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.suites import SUITES
 from zero_ext.plan.schedules import SCHEDULES
 
-SUITE_OPTIONS = ("rounds", "micro_batches", "schedules", "model", "steps")
+SUITE_OPTIONS = ("rounds", "micro_batches", "schedules", "model", "steps", "accelerator")
 
 
 def _at_least(lowest: int) -> Callable[[str], int]:
@@ -39,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--hostfile", type=Path, metavar="FILE", help="run on these nodes, through the deepspeed launcher")
     add("--emulate-nodes", type=_at_least(2), metavar="N", help="run on N network namespaces; needs root and iproute2")
     add("--link", metavar="RATE", help="cap each emulated node's link, such as 100mbit")
+    add("--accelerator", metavar="MODULE", help="a module that each rank imports first, to get a stand-in for a GPU")
 
     add = parser.add_argument_group("what to run").add_argument
     add("--rounds", type=_at_least(2), metavar="N", help="timed turns for each pipeline contender")

@@ -78,8 +78,7 @@ def _bytes_for(contender: Contender, workload: Workload, tokens: int, budget: in
     except zero_ext.ConfigError as refusal:
         return parse_bytes(re.findall(r"budget that can is (.*?B)\.", str(refusal))[0]), []
     finally:
-        while contenders.engines:
-            contenders.engines.pop().destroy()
+        contenders.destroy_engines()
 
 
 def _rows(workload: Workload, tokens: int) -> list[Batch]:

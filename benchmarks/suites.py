@@ -27,6 +27,8 @@ SUITES = {
     "hugging_face": Suite("pipeline.hugging_face", "A Hugging Face model", 2, (*_TIMED_PIPELINE, "model")),
     "fine_tuning": Suite("fine_tuning", "Fine-tuning: ZeRO, FSDP2 and a pipeline with memory budgets", 2, ("rounds",)),
     "post_training": Suite("post_training", "DPO and GRPO: ZeRO, FSDP2 and the ring", 2, ("rounds",)),
+    "moving": Suite("moving", "Moving activations or weights", 2, ("rounds",)),
+    "streaming": Suite("streaming", "Streaming weights from the host", 2, ("rounds", "accelerator")),
     "long_rows": Suite("long_rows", "The longest row that fits a budget", 2, ("rounds",)),
     "chunked_loss": Suite("chunked_loss", "The chunked loss", 1, ("rounds",)),
     "weights": Suite("weights", "Loading and saving a Transformers model", 2),

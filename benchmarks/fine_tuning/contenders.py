@@ -41,15 +41,23 @@ class Contender(NamedTuple):
     scaled: bool = False  # ZeRO-3 gathers the same share of the model as it would of a large one
     budget: int | None = None
     tiled: bool = False  # with DeepSpeed's own tiles
+    offload: bool = False  # of ZeRO-3's parameters and optimizer, to the host
+    bf16: bool = False
+    lora: bool = False
+    move: str | None = None
+    stages: int | str | None = None  # of a ring, in place of the workload's
 
     @property
     def name(self) -> str:
+        budget = f", {round(self.budget / 1e6, 1):g} MB" if self.budget else ""
         if self.engine == "ring":
-            return "zero_ext ring"
+            stages = f", stages {self.stages}" if self.stages else ""
+            return "zero_ext ring" + stages + (f", {self.move} move" if self.move else "") + budget
         if self.engine == "zero_ext":
-            return "zero_ext pipeline" + (f", {self.budget / 1e6:g} MB" if self.budget else "")
+            return "zero_ext pipeline" + budget
         engine = f"stock ZeRO-{self.zero_stage}" if self.zero_stage else "FSDP2"
-        return engine + ", scaled" * self.scaled + ", checkpointing" * self.checkpointing + ", tiled" * self.tiled
+        traits = [trait for trait in ("scaled", "checkpointing", "tiled", "offload") if getattr(self, trait)]
+        return ", ".join([engine, *traits])
 
     def fields(self) -> dict[str, Any]:
         return {"contender": self.name, **self._asdict()}
@@ -67,6 +75,10 @@ def build(contender: Contender, workload: Workload, prepare: Callable[[Any], Non
     prepare(model := workload.model().train())
     if contender.checkpointing:
         model.gradient_checkpointing_enable()
+    if contender.lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear"))
     if contender.engine == "zero_ext":
         return _pipeline(model, workload, contender.budget)
     return functools.partial(_data_parallel, learner(contender, workload, model))
@@ -99,8 +111,14 @@ def frozen(contender: Contender, workload: Workload, model: Any) -> Any:
     return model.to(accelerator_device()) if contender.zero_stage == 1 else _engine(contender, workload, model, None)
 
 
+def destroy_engines() -> None:
+    while engines:
+        engines.pop().destroy()
+
+
 def _optimizer(model: Any, rate: float = 1e-3) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), lr=rate, fused=True)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    return torch.optim.AdamW(trained, lr=rate, fused=accelerator_device().type in ("cpu", "cuda"))
 
 
 def _config(micro_batches: int, zero_stage: int) -> dict[str, Any]:
@@ -127,15 +145,21 @@ def _pipeline(model: Any, workload: Workload, budget: int | None) -> Step:
 @_without_grid
 def _engine(contender: Contender, workload: Workload, model: Any, optimizer: Any) -> Any:
     config = _config(MICRO_BATCHES_PER_RANK, contender.zero_stage or 1)
-    if contender.engine == "ring":
-        config["zero_ext"] = {
-            "pipeline": {"stages": workload.stages, "schedule": "ring", "memory_budget": contender.budget}
-        }
-        return zero_ext.initialize(model=model, optimizer=optimizer, config=config)[0]
+    config["bf16"] = {"enabled": contender.bf16}
     if contender.scaled:
         share = min(workload.weights / _LARGE_MODEL, 1)
         config["zero_optimization"] |= {key: round(limit * share) for key, limit in _ZERO_3_LIMITS.items()}
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    if contender.offload:
+        host = {"device": "cpu", "pin_memory": accelerator_device().type == "cuda"}
+        config["zero_optimization"] |= {"offload_param": host, "offload_optimizer": host}
+        config["zero_force_ds_cpu_optimizer"] = False
+    if contender.engine == "stock":
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    pipeline = {"stages": contender.stages or workload.stages, "schedule": "ring", "memory_budget": contender.budget}
+    if contender.move:
+        pipeline["move"] = contender.move
+    config["zero_ext"] = {"pipeline": pipeline}
+    return zero_ext.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def _fully_sharded(model: Any, **options: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import logging
 import os
 import platform
@@ -22,7 +23,7 @@ from benchmarks.launch.job import Job
 from benchmarks.measure import everyones, on_gpu
 from benchmarks.report.tables import table
 from benchmarks.suites import SUITES, Row
-from zero_ext.comm import accelerator_device
+from zero_ext.comm import accelerator_device, select_device
 
 TIMEOUT = timedelta(minutes=10)
 _FROM_SLURM = {
@@ -35,12 +36,15 @@ _FROM_SLURM = {
 
 def serve(job: Job) -> None:
     try:
+        options = dict(job.options)
+        if "accelerator" in options:
+            importlib.import_module(options.pop("accelerator"))
         join(job.one_machine, job.emulated)
         if dist.get_rank() == 0:
             events.start()
         events.tell("update", {"setting": setting(job.emulated)})
         try:
-            for row in SUITES[job.suite].run(job.quick, job.options):
+            for row in SUITES[job.suite].run(job.quick, options):
                 events.tell("rows", row)
             events.tell("update", {"status": "done"})
         except Skipped as reason:
@@ -76,6 +80,7 @@ def join(one_machine: bool, emulated: bool) -> None:
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would need a compiler
     torch.set_num_threads(1)
     deepspeed.init_distributed(timeout=TIMEOUT)
+    select_device(None)
     # A GPU's matrix library takes its workspaces at first use, which no contender should pay for.
     torch.nn.Linear(8, 8, device=accelerator_device())(torch.ones(8, 8, device=accelerator_device())).sum().backward()
     gc.freeze()  # DeepSpeed collects garbage many times while it builds an engine
@@ -112,8 +117,11 @@ def setting(emulated: bool) -> dict[str, Any]:
         }
     )
     shared = len({worker for rank in ranks for worker in rank["workers"]}) < len(ranks)
+    stand_in = accelerator_device().type not in ("cpu", "cuda")
     return {
-        "labels": ["emulated"] * emulated + ["shared GPU" if gpu else "shared cores"] * shared,
+        "labels": ["emulated"] * emulated
+        + ["simulated"] * stand_in
+        + ["shared GPU" if gpu else "shared cores"] * shared,
         "ranks": len(ranks),
         "nodes": len({rank["node"] for rank in ranks}),
         "link": None,

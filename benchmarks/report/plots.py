@@ -24,6 +24,8 @@ _PANELS = {
     "zero": [("state_bytes", "parameters, gradients and optimizer state (MB)", _MEGABYTES), _PEAK, _STEP],
     "hugging_face": [_PEAK, _STEP],
     "post_training": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
+    "moving": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
+    "streaming": [_PEAK, ("uploaded_bytes", "uploaded in a step (MB)", _MEGABYTES)],
     "long_rows": [("tokens", "tokens in the longest row", 1)],
     "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
     "chunked_loss": [_PEAK, _STEP],

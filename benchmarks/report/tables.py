@@ -37,6 +37,7 @@ _TIME = (_STEP, Column("Time / first", "time_ratio", _ratio))
 _LIMIT = Column("Time / ideal", "over_limit", _ratio)
 _PEAK = (Column("Peak (MB)", "peak_bytes", _megabytes), Column("Peak / first", "peak_ratio", _ratio))
 _HELD = Column("Held (MB)", "held_bytes", _megabytes)
+_SENT = Column("Sent (MB)", "sent_bytes", _megabytes)
 COLUMNS = {
     "speed": (*_WHO, _COUNT, *_TIME, _LIMIT),
     "memory": (*_WHO, _COUNT, *_PEAK, _HELD, Column("Peak at 10x micro-batches", "tenfold_ratio", "{:.3f}".format)),
@@ -54,10 +55,20 @@ COLUMNS = {
     "post_training": (
         *_WHO,
         *_PEAK,
-        Column("Sent (MB)", "sent_bytes", _megabytes),
+        _SENT,
         *_TIME,
         Column("Time / scaled ZeRO-3", "over_scaled", _ratio),
         Column("Tokens a second", "tokens_per_second", "{:.0f}".format),
+    ),
+    "moving": (*_WHO, _PEAK[0], _SENT, *_TIME, Column("Time / better way", "over_better_way", _ratio)),
+    "streaming": (
+        *_WHO,
+        _PEAK[0],
+        Column("Uploaded (MB)", "uploaded_bytes", _megabytes),
+        Column("Downloaded (MB)", "downloaded_bytes", _megabytes),
+        Column("Blocking (MB)", "blocking_bytes", _megabytes),
+        *_TIME,
+        Column("Simulated (ms)", "simulated_ms", _milliseconds),
     ),
     "long_rows": (
         *_WHO,
@@ -117,7 +128,9 @@ COLUMNS = {
 
 
 def table(suite: str, rows: Iterable[Row]) -> str:
-    return _grid(COLUMNS[suite], rows)
+    """A column that no row fills is left out."""
+    rows = list(rows)
+    return _grid([column for column in COLUMNS[suite] if any(map(column.cell, rows))], rows)
 
 
 def page(suites: dict[str, Any]) -> str:
