@@ -11,6 +11,10 @@ def on_gpu(config):
     return config.option.markexpr.split()[:1] == ["gpu"]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests that are marked slow")
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "stand_in: a case of an any_device test on the stand-in accelerator")
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -32,7 +36,11 @@ def accelerator(request):
 def pytest_generate_tests(metafunc):
     if metafunc.module.__name__.startswith("tests.benchmarks"):  # they can measure only a GPU or the host
         return
-    if metafunc.definition.get_closest_marker("any_device") and metafunc.config.option.markexpr in ("", "stand_in"):
+    if metafunc.definition.get_closest_marker("any_device") and metafunc.config.option.markexpr in (
+        "",
+        "stand_in",
+        "slow",
+    ):
         kinds = ["cpu", pytest.param("stand_in", marks=pytest.mark.stand_in)]
         metafunc.parametrize("accelerator", kinds, indirect=True)
 
@@ -46,13 +54,23 @@ def spare_on_stand_in(items):
     return {item for each in cases.values() for item in each if item not in each[:: math.ceil(len(each) / 5)]}
 
 
+def leave_out_slow(config, items):
+    """A test that the command line names by its id still runs."""
+    named = {argument.partition("::")[2].partition("[")[0] for argument in config.args}
+    slow = {item for item in items if item.get_closest_marker("slow") and item.originalname not in named}
+    config.hook.pytest_deselected(items=list(slow))
+    items[:] = [item for item in items if item not in slow]
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     import torch
 
-    if not config.option.markexpr:
+    if config.option.markexpr in ("", "slow"):
         spare = spare_on_stand_in(items)
         items[:] = [item for item in items if item not in spare]
+    if not config.option.markexpr and not config.option.slow:
+        leave_out_slow(config, items)
     for item in items:
         if on_gpu(config) and item.get_closest_marker("any_device"):
             item.add_marker(pytest.mark.gpu)

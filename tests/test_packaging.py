@@ -28,6 +28,7 @@ def source(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
 def test_install_and_uninstall(kind, source, tmp_path):
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)

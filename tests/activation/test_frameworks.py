@@ -81,11 +81,13 @@ def trainer_run(section, folder, checkpoint=None):
     return [log["loss"] for log in trainer.state.log_history if "loss" in log], clears(trainer.model_wrapped, section)
 
 
+@pytest.mark.slow
 def test_an_accelerate_loop_trains_as_on_stock_and_resumes():
     (stock, _), (ours, cleared) = (run_ranks(2, accelerate_loop, section)[0] for section in ({}, SECTION))
     assert len(ours) == 16 and ours == stock and cleared == 6
 
 
+@pytest.mark.slow
 def test_the_trainer_trains_as_on_stock_and_resumes(tmp_path):
     stock, _ = run_ranks(2, trainer_run, {}, tmp_path / "stock")[0]
     assert len(stock) == 4 and run_ranks(2, trainer_run, SECTION, tmp_path / "ours")[0] == (stock, 2)

@@ -2,6 +2,8 @@
 
 import gc
 
+import pytest
+
 from benchmarks import long_rows, post_training
 from benchmarks.fine_tuning import contenders, workload
 from tests.benchmarks.test_suites import as_result, assert_reported
@@ -16,6 +18,7 @@ def suite():
     return as_result("post_training", post_training.run(quick=True))
 
 
+@pytest.mark.slow
 def test_the_ring_trains_as_its_peers_do_in_less_memory_than_zero_3(tmp_path):
     result = run_ranks(2, suite, timeout=300)[0]
     rings = [row for row in result["rows"] if row["engine"] == "ring"]
@@ -32,6 +35,7 @@ def rows_in_a_budget():
     return as_result("long_rows", long_rows.run(quick=True))
 
 
+@pytest.mark.slow
 def test_the_longest_rows_have_run_within_the_budget(tmp_path):
     result = run_ranks(2, rows_in_a_budget, timeout=300)[0]
     rows = result["rows"][:4]

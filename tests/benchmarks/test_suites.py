@@ -47,6 +47,7 @@ def speed_and_memory():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_speed_and_memory(tmp_path):
     suites = run_ranks(2, speed_and_memory)
@@ -152,6 +153,7 @@ def sharded_pipelines():
         return as_result("zero", zero.run(quick=True, rounds=2, micro_batches=2))
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_zero_stages(tmp_path):
     result = run_ranks(4, sharded_pipelines)[0]
@@ -175,6 +177,7 @@ def from_folder(folder):
     return as_result("hugging_face", hugging_face.run(quick=True, model=f"{folder}/$gpt^$"))
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model(tmp_path):
     pytest.importorskip("transformers")
     result = run_ranks(2, from_folder, str(tmp_path))[0]
@@ -205,6 +208,7 @@ def host_memory():
     return {"weights": as_result("weights", weights.run(quick=True)), "resume": as_result("resume", resume.run(True))}
 
 
+@pytest.mark.slow
 def test_loading_saving_and_resuming_show_the_memory_that_a_pipeline_was_made_to_waste():
     suites = run_ranks(2, host_memory)[0]
     saved, resumed = suites.values()
@@ -224,6 +228,7 @@ def hook_rows():
     return as_result("step_hook", step_hook.run(quick=True))
 
 
+@pytest.mark.slow
 def test_the_step_hook(tmp_path):
     result = run_ranks(1, hook_rows)[0]
     clears = {row["contender"]: row["clears_per_step"] for row in result["rows"]}
@@ -238,6 +243,7 @@ def soaked(leaky):
     return as_result("soak", soak.run(quick=True, steps=3 if leaky else 30))
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
     result = run_ranks(2, soaked, leaky=False)[0]
@@ -248,6 +254,7 @@ def test_a_short_soak_holds_no_more_at_its_end(tmp_path):
     assert_reported(tmp_path, {"soak": result})
 
 
+@pytest.mark.slow
 def test_the_soak_sees_a_leak():
     rows = run_ranks(2, soaked, leaky=True)[0]["rows"]
     assert [row["live_growth_bytes"] > 0 for row in rows] == [True] * 3

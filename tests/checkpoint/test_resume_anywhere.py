@@ -41,6 +41,7 @@ def exported(tag=None):
     return load_file(f"{folder}/model.safetensors")
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @pytest.mark.parametrize("route", ROUTES)
 @on_ranks(4)
@@ -62,6 +63,7 @@ def loss_scale(engine):
     return scaler.cur_scale, scaler.cur_iter
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 @on_ranks(4)

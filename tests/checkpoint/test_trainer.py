@@ -36,6 +36,7 @@ def with_rates(folder, stages, order, **options):
     return trainer_of(folder, stages, lambda: model, given, lr_scheduler_type="cosine", **options)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_lora_resumes_between_stock_zero_and_a_pipeline():
     order = ["lora_A", "none", "lora_B"]
@@ -58,6 +59,7 @@ def export(*arguments):
     return cli.main(["export", *map(str, arguments)])
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_the_output_dir_exports_as_a_model_or_an_adapter():
     import transformers

@@ -45,6 +45,7 @@ def step(engine):
         engine.step()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapters", [False, True], ids=["full", "lora"])
 @on_ranks(2)
 def test_between_zero_and_pipelines(adapters):

@@ -101,6 +101,7 @@ def test_schedule_shortens_a_long_timeline_and_refuses_bad_input(command, monkey
         command("schedule", "--ranks", 0)
 
 
+@pytest.mark.slow
 def test_the_demo_trains_the_same_in_less_memory(command, tmp_path):
     require_exact_stock()
     (text := tmp_path / "my; text.txt").write_text("Frühe Vögel fangen den Wurm.\r\n" * 20, encoding="utf-8-sig")

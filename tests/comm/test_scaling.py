@@ -48,6 +48,7 @@ def costs():
     return {"descriptors": process.num_fds() - before, "messages": messages, "longest": longest, **store}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [4, 11, 32])
 def test_each_ranks_cost_is_logarithmic_and_the_stores_is_near_linear(size):
     steps, ranks = math.ceil(math.log2(size)), run_ranks(size, costs, timeout=200)

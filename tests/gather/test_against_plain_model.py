@@ -107,6 +107,7 @@ class Walk:
         torch.testing.assert_close({name: self.params[name].data for name in visible}, visible, **CLOSE)
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(1, 2, 3, 4)
 def test_a_random_walk_matches_the_plain_model():

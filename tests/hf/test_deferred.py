@@ -132,6 +132,7 @@ def adapted(config):
     return lambda model: peft.get_peft_model(model, copy.deepcopy(config))
 
 
+@pytest.mark.slow
 def test_scripts_give_the_weights_of_a_loaded_model(tmp_path):
     import peft
 

@@ -43,6 +43,7 @@ def results_of(commands, **variables):
     return [json.loads(text) for text in re.findall(r"result (\{.*?\})", output)]
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_nodes_with_no_shared_disk_and_accelerate_with_the_variable(tmp_path):
     auto = dict.fromkeys(["train_micro_batch_size_per_gpu", "gradient_clipping"], "auto")
     (tmp_path / "ds.json").write_text(json.dumps({**auto, "zero_optimization": {"stage": 0}, "zero_ext": SECTION}))
@@ -69,6 +70,7 @@ def chat_model(folder):
     return stored(stored(folder, words), build())
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_the_chat_example_in_four_bits(tmp_path):
     chat_example_resumes_and_exports(tmp_path, "--bits", 4)

@@ -45,6 +45,7 @@ def adapted(*arguments, deferred=False, **options):
     return with_lora(load(*arguments, deferred), init_lora_weights=False, **options).train()
 
 
+@pytest.mark.slow
 @pytest.mark.hf_releases
 @on_ranks(1)
 def test_an_unread_model_has_the_weights_and_scales_that_transformers_gives(tmp_path):
@@ -73,6 +74,7 @@ def test_an_unread_model_has_the_weights_and_scales_that_transformers_gives(tmp_
     assert_equal(after_dora(True), after_dora(False))
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_every_schedule_gives_the_update_of_the_whole_model(tmp_path):
     folder = folder_of(tmp_path)
@@ -94,6 +96,7 @@ def test_every_schedule_gives_the_update_of_the_whole_model(tmp_path):
             ring.assert_trains_alike(partial(adapted, folder, settings), config, **options).destroy()
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_training_after_an_evaluation_and_recomputing_8_bits(tmp_path):
     folder, batches = folder_of(tmp_path), micro_batches(4)
@@ -116,6 +119,7 @@ def test_training_after_an_evaluation_and_recomputing_8_bits(tmp_path):
     assert held_after_forward(6) - held_after_forward(2) < 2 * 4 * one_input  # whole, it would be five a layer
 
 
+@pytest.mark.slow
 @on_ranks(2, stand_in=True, timeout=240)
 def test_no_device_ever_holds_the_whole_model(tmp_path):
     torch.compiler.set_stance("force_eager")  # bitsandbytes compiles its kernels for a device that it does not know
@@ -133,6 +137,7 @@ def test_no_device_ever_holds_the_whole_model(tmp_path):
     assert_trains_alike(partial(adapted, small, NF4), model=adapted(small, NF4, deferred=True), tolerance=5e-3)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_checkpoints_resume_strictly_in_any_layout_and_bring_their_scales(tmp_path):
     folder, other = folder_of(tmp_path / "base"), folder_of(tmp_path / "other", initializer_range=0.3)
@@ -174,6 +179,7 @@ def test_checkpoints_resume_strictly_in_any_layout_and_bring_their_scales(tmp_pa
         assert_equal(weights_of(model), before)
 
 
+@pytest.mark.slow
 @pytest.mark.hf_releases
 @on_ranks(2, timeout=240)
 def test_a_merged_model_is_dequantized_and_computes_what_the_adapter_did(tmp_path):
@@ -198,6 +204,7 @@ def test_a_merged_model_is_dequantized_and_computes_what_the_adapter_did(tmp_pat
             engine.destroy()
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_dpo_and_grpo_run_unchanged_under_the_ring(tmp_path):
     sampling = {"num_generations": 2, "max_completion_length": 4, "per_device_train_batch_size": 2}

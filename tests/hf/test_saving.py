@@ -228,6 +228,7 @@ def test_the_manual_on_the_stand_in_accelerator(tmp_path):
     check_the_manuals_snippets(tmp_path)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_zero_engines_pipelines_and_the_manual(tmp_path):
     for check in (check_zero_engines, check_the_manuals_snippets, check_pipelines):
@@ -235,6 +236,7 @@ def test_zero_engines_pipelines_and_the_manual(tmp_path):
         check(tmp_path / check.__name__)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_prompts_shared_folders_own_saves_and_one_rank_alone(tmp_path):
     check_prompts(tmp_path / "sharded", zero=3)

@@ -138,6 +138,7 @@ def test_a_pipeline_gives_the_logs_of_zero(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(2, timeout=240)
 def test_half_precision_gives_the_logs_of_zero(tmp_path):
@@ -156,6 +157,7 @@ def test_half_precision_gives_the_logs_of_zero(tmp_path):
         torch.testing.assert_close(run(2, precision), logs, rtol=0.01, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.hf_releases
 @on_ranks(2, timeout=240)
 def test_sft_with_lora_gives_the_logs_and_the_adapter_of_zero(tmp_path):
@@ -209,6 +211,7 @@ def test_sft_with_lora_gives_the_logs_and_the_adapter_of_zero(tmp_path):
     )
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=240)
 def test_two_stages_by_two_replicas(tmp_path):
     def run(stages, zero):
@@ -228,6 +231,7 @@ def test_two_stages_by_two_replicas(tmp_path):
     torch.testing.assert_close(in_files(tmp_path / "final"), expected, rtol=0, atol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.hf_releases
 @on_ranks(2, timeout=240)
 def test_checkpoints_rotate_and_resume_exactly_with_dropout(tmp_path):

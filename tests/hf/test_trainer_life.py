@@ -66,6 +66,7 @@ def by_new_trainers(folder, config):
     return logs[0]["eval_loss"], [log for log in logs if "eval_loss" not in log], history(second)
 
 
+@pytest.mark.slow
 @pytest.mark.hf_releases
 @on_ranks(2, timeout=300)
 def test_any_order_gives_what_new_trainers_give(tmp_path):

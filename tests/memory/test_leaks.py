@@ -168,6 +168,7 @@ LEAKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("leak", "stage", "pattern"),
     [

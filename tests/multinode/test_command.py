@@ -3,11 +3,14 @@
 import json
 import sys
 
+import pytest
+
 from benchmarks.launch.network import INTERFACE
 from benchmarks.launch.processes import Command, Launchers
 from tests.pipe.trial import require_exact_stock
 
 
+@pytest.mark.slow
 def test_results_reach_the_first_node_without_a_shared_folder(two_nodes, tmp_path):
     require_exact_stock()
     commands = []

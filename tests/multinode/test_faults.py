@@ -58,6 +58,7 @@ class Run:
             assert (self.seconds[case, rank] or 0) < TIMEOUT + SLACK, self.log(case, rank)
 
 
+@pytest.mark.slow
 def test_a_node_that_differs_is_named_at_start_up(two_nodes, tmp_path):
     errors = {
         "no_plugin": f"rank 1 did not start it within {STARTUP_TIMEOUT} s",
@@ -78,12 +79,14 @@ def training_run(cluster, folder):
     return Run(cluster, folder, {"timeout": TIMEOUT}, [f"{job}:none" for job in TRAINING_JOBS])
 
 
+@pytest.mark.slow
 def test_a_killed_node_ends_the_other(two_nodes, tmp_path):
     run = training_run(two_nodes, tmp_path)
     run.follow(lambda launchers: launchers.signal(1, signal.SIGKILL))
     run.assert_failed(0)
 
 
+@pytest.mark.slow
 def test_a_node_that_is_cut_off_ends_both(two_nodes, tmp_path):
     """Nothing closes the connections, so only the time-out can end the waits, point-to-point ones among them."""
     run = training_run(two_nodes, tmp_path)

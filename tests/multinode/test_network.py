@@ -19,6 +19,7 @@ def namespaces_of(pid):
     return [line.split()[0] for line in listing.splitlines() if line.startswith(f"zero_ext-{pid}-")]
 
 
+@pytest.mark.slow
 def test_both_directions_of_every_link_are_capped(two_nodes):
     rates = []
     for namespace in namespaces_of(psutil.Process().pid):
@@ -35,6 +36,7 @@ def test_a_set_up_that_fails_half_way_leaves_nothing(two_nodes, monkeypatch):
     assert namespaces_of(psutil.Process().pid) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_no_namespace_and_no_process(two_nodes, tmp_path, stop):
     command = [sys.executable, "-m", "benchmarks", "--suite", "speed", "--emulate-nodes", "2", "--out", tmp_path]

@@ -7,6 +7,7 @@ import pytest
 from tests.multinode.test_faults import Run
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_where_the_side_channel_cannot_connect(two_nodes, tmp_path):
     if not socket.gethostbyname(socket.gethostname()).startswith("127."):
         pytest.skip("this machine's host name, which the emulated nodes share, does not resolve to loopback")

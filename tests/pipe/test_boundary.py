@@ -131,6 +131,7 @@ def random_layers(chooser):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 @on_ranks(2, 3)

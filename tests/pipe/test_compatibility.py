@@ -46,6 +46,7 @@ def train(feature, zero):
     return engine
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", TABLE)
 @on_ranks(4)
 def test_a_row(feature):

@@ -40,6 +40,7 @@ def random_model(chooser):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 @on_ranks(4)
 def test_random_setups(seed):

@@ -69,6 +69,7 @@ def random_failures(trial, chooser, places, rounds):
         trial.step()
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @pytest.mark.parametrize("schedule", ALL_SCHEDULES)
 @on_ranks(2, 3)
@@ -79,6 +80,7 @@ def test_random_failure_points(schedule):
         random_failures(trial, chooser, ["fetch", "forward", "loss", "backward"], rounds=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "zero", "precision", "places"),
     [

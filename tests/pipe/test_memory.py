@@ -20,6 +20,7 @@ def stream(count, length):
     return (tokens(1, index, [length])[0] for index in range(count))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("schedule", "overlap"), [("1f1b", False), *((name, True) for name in ALL_SCHEDULES)])
 @on_ranks(2)
 def test_nothing_is_left_and_the_peak_ignores_the_count(schedule, overlap):
@@ -86,6 +87,7 @@ def squares(stages):
     return list(blocks)
 
 
+@pytest.mark.slow
 @schedules
 @on_ranks(3)
 def test_real_runs_hold_what_the_simulator_says(schedule):

@@ -104,6 +104,7 @@ def least_count(name, ranks):
     return {"interleaved": ranks, "dualpipev": 2 * ranks}.get(name, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_no_deadlock_on_1_to_64_ranks(name):
     for ranks in range(1, 65):

@@ -43,12 +43,14 @@ def test_adam_steps_equal_the_unsplit_models(schedule, zero):
     assert float(trial.engine.get_global_grad_norm()) == pytest.approx(trial.reference_norm.item(), rel=1e-3)
 
 
+@pytest.mark.slow
 @stages
 @on_ranks(6)
 def test_three_replicas(zero):
     Trial(ranks=2, zero=zero, tied=True, clip=0.3, optimizer=adam).run(3)
 
 
+@pytest.mark.slow
 @stages
 @pytest.mark.parametrize(
     ("schedule", "precision"),
@@ -59,6 +61,7 @@ def test_precisions(schedule, precision, zero):
     Trial(schedule, ranks=2, zero=zero, precision=precision, tied=True, clip=1.0).run()
 
 
+@pytest.mark.slow
 @stages
 @pytest.mark.parametrize(("schedule", "reentrant"), [("1f1b", False), ("interleaved", False), ("dualpipev", True)])
 @on_ranks(4)
@@ -67,6 +70,7 @@ def test_checkpointing(schedule, reentrant, zero):
     Trial(schedule, ranks=2, zero=zero, tied=True, config=config).run()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("schedule", "zero"),
     [("zb1p", 1), ("interleaved", 2), ("zbv", 2), ("dualpipev", 3)],

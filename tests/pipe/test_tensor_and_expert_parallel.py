@@ -163,6 +163,7 @@ def test_a_first_tensor_or_gradient_that_differs_between_the_ranks_is_sent_whole
         torch.testing.assert_close(whole(layers[module.stage_id].weight), expected[module.stage_id].detach())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [2, 3])
 @on_ranks(8)
 def test_slices_with_sharded_replicas(zero):
@@ -263,6 +264,7 @@ def test_experts(schedule, zero, ep_size, routed):
         torch.testing.assert_close(mine.weight, theirs.weight.to(device()), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routed", [[2], [1, 2]])
 @pytest.mark.parametrize("zero", [0, 2])
 @on_ranks(4)

@@ -38,6 +38,7 @@ def test_tied_and_clipped(schedule, overlap):
     assert float(trial.engine.get_global_grad_norm()) == pytest.approx(trial.reference_norm.item(), rel=1e-3)
 
 
+@pytest.mark.slow
 @schedules
 @on_ranks(1, 3, 4)
 def test_other_depths(schedule):

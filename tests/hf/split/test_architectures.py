@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 import transformers
 
@@ -40,6 +41,7 @@ def first_without_targets(count, seed):
     return batches
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_a_dozen_architectures_and_unusual_batches():
     for architecture, changes in VARIED.items():
@@ -90,6 +92,7 @@ def with_images(make, count, seed):
     return batches
 
 
+@pytest.mark.slow
 @on_ranks(2)
 def test_vision_language_models_on_images():
     for make, tower in ((qwen3_vl, "visual"), (llava, "vision_tower")):

@@ -21,6 +21,7 @@ def run_example(name, schedule):
     runpy.run_path(str(ROOT / "examples" / "pipeline_gpt2.py"), run_name="__main__")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "schedule"), [("distilbert/distilgpt2", "zb1p"), ("HuggingFaceTB/SmolLM2-135M-Instruct", "zbv")]
 )

@@ -229,6 +229,7 @@ def test_a_stage_gets_its_gradient_or_the_step_raises():
         assert_trains_alike(llama, autocast, first_without_targets, tolerance=0.05, model=model)
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(4)
 def test_dropout_masks_are_independent_although_all_ranks_are_seeded_alike():

@@ -43,6 +43,7 @@ def adapted(**options):
     return peft.get_peft_model(checkpointed(partial(tiny, "llama")), config)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @on_ranks(2, timeout=240)
 def test_schedules_checkpointing_and_adapters():
@@ -60,6 +61,7 @@ def test_schedules_checkpointing_and_adapters():
     assert run.called == (engine.stage_id == 1)
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=240)
 def test_replicas_under_each_zero_stage_and_precision():
     for stage, schedule in ((0, "1f1b"), (1, "zbv"), (2, "zb1p"), (3, "interleaved"), (3, "zbv")):
