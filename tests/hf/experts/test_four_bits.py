@@ -150,6 +150,13 @@ def test_pefts_own_merge_quantizes_again_and_cannot_be_saved(tmp_path):
         model.save_pretrained(tmp_path / "unloadable")
 
 
+def test_all_linear_adapts_what_it_does_in_the_unquantized_model(tmp_path):
+    folder = folder_of(tmp_path, "qwen3_moe")
+    options = {"target_modules": "all-linear", "target_parameters": None}
+    models = (with_lora(model, **options) for model in (loaded(in_four_bits(folder)), rounded(folder)))
+    torch.testing.assert_close(*(loss_and_gradients(model, BATCH) for model in models), rtol=1e-4, atol=1e-5)
+
+
 def test_an_adapter_that_transformers_added_is_saved_by_it(tmp_path):
     model = in_four_bits(folder_of(tmp_path, "qwen3_moe"))
     model.add_adapter(lora_config())
