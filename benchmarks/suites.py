@@ -29,6 +29,7 @@ SUITES = {
     "post_training": Suite("post_training", "DPO and GRPO: ZeRO, FSDP2 and the ring", 2, ("rounds",)),
     "moving": Suite("moving", "Moving activations or weights", 2, ("rounds",)),
     "streaming": Suite("streaming", "Streaming weights from the host", 2, ("rounds", "accelerator")),
+    "experts": Suite("experts", "A mixture of experts", 2, ("rounds",)),
     "long_rows": Suite("long_rows", "The longest row that fits a budget", 2, ("rounds",)),
     "chunked_loss": Suite("chunked_loss", "The chunked loss", 1, ("rounds",)),
     "weights": Suite("weights", "Loading and saving a Transformers model", 2),

@@ -26,6 +26,7 @@ _PANELS = {
     "post_training": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
     "moving": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
     "streaming": [_PEAK, ("uploaded_bytes", "uploaded in a step (MB)", _MEGABYTES)],
+    "experts": [_PEAK, ("sent_bytes", "sent in a step (MB)", _MEGABYTES), _STEP],
     "long_rows": [("tokens", "tokens in the longest row", 1)],
     "resume": [("peak_bytes", "peak host memory (MB)", _MEGABYTES)],
     "chunked_loss": [_PEAK, _STEP],

@@ -70,6 +70,7 @@ COLUMNS = {
         *_TIME,
         Column("Simulated (ms)", "simulated_ms", _milliseconds),
     ),
+    "experts": (*_WHO, *_PEAK, _SENT, *_TIME),
     "long_rows": (
         *_WHO,
         Column("Tokens in a row", "tokens"),
