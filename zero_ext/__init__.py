@@ -8,6 +8,8 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
+from zero_ext._version import VERSION
+
 if TYPE_CHECKING:
     from zero_ext.activation import initialize, install, uninstall
     from zero_ext.errors import CheckpointError, ConfigError, ZeroExtError, ZeroExtWarning
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
     from zero_ext.pipe.reporting import pipeline_stats
     from zero_ext.pipe.runtime.failure import PipelineOutOfMemoryError, PipelineStepError
 
-__version__ = "0.2.0"
+__version__ = VERSION
 
 __all__ = [
     "CheckpointError",

@@ -91,32 +91,41 @@ NAMES: dict[str, dict[str, str]] = {
     # These mark the releases whose ZeRO copes with parameters that the step's last backward pass does not reach.
     "pipeline with ZeRO-2": {_ZERO_2: "_publish_unpublished_offload_grads _release_preflattened_grad_buffers"},
     "pipeline with ZeRO-3": {_ZERO_3: "_fill_missing_grad_partitions"},
-    "splitting of Transformers models": {
-        _ENGINE: "_cast_inputs_half _step_applied",
+    "splitting of models": {
         "torch._C": "_disabled_torch_function_impl _swap_tensor_impl",
         "torch:Tensor": "_base _make_subclass _make_wrapper_subclass _version",
         "torch.nn:Module": "_compiled_call_impl",
         "torch.nn.modules.module": "_global_forward_hooks _global_forward_pre_hooks",
         "torch.overrides": "_get_current_function_mode _pop_mode_temporarily",
     },
+    "ring": {
+        _ENGINE: "_broadcast_model _check_for_duplicates _configure_basic_optimizer _configure_bf16_optimizer "
+        "_configure_distributed_model _configure_optimizer _configure_zero_optimizer _do_optimizer_sanity_check "
+        "_set_client_model _start_timers _stop_timers",
+        "torch:Tensor": "_is_view _typed_storage",
+        "torch.optim.lr_scheduler": "_opt_called",
+    },
     # zero_ext.hf checks these under the name of each package that a feature needs.
     "transformers": {
         "torch": "_has_compatible_shallow_copy_type _C._storage_Use_Count ops.aten._to_copy ops.aten._unsafe_view",
         "torch._ops:OpOverload": "_overloadname _schema",
         "torch.nn:Module": "_save_to_state_dict",
-        "transformers:PreTrainedConfig": "_experts_implementation",
+        "transformers:PreTrainedConfig": "_experts_implementation _name_or_path",
         "transformers.integrations.moe": "_apply_gate",
-        "transformers:PreTrainedModel": "_keys_to_ignore_on_save _load_pretrained_model",
+        "transformers:PreTrainedModel": "_gradient_checkpointing_func _keys_to_ignore_on_save _load_pretrained_model",
         "transformers.core_model_loading": "_weight_conversions",
         "transformers.integrations.deepspeed": "_hf_deepspeed_config_weak_ref",
         "transformers.utils.output_capturing": "_active_collector",
     },
-    "accelerate": {"transformers:Trainer": "_load_optimizer_and_scheduler _prepare_inputs _run_epoch _save"},
+    "accelerate": {
+        "transformers:Trainer": "_load_optimizer_and_scheduler _prepare_inputs _run_epoch _save",
+        "accelerate.state:AcceleratorState": "_shared_state",
+    },
     "peft": {},
     "trl": {"trl:SFTTrainer": "_total_train_tokens"},
     # Only some releases or builds have these, and the code does without.
     OPTIONAL: {
-        _ENGINE: "_has_autoep_layers",
+        _ENGINE: "_has_autoep_layers _running_engine_step _unmanaged_backward_count",
         _PIPELINE_ENGINE: "_inference_schedule _train_schedule",
         _COORDINATOR: "_PartitionedParameterCoordinator__params_to_release",
         _PARTITION: "Init._zero_init_param _ds_z3_eager_fallback_owner _ds_z3_gathered_param_context_depth",
@@ -127,10 +136,9 @@ NAMES: dict[str, dict[str, str]] = {
         "deepspeed.runtime.pipe.dualpipev:DualPipeVModule": "_active_phase",
         "deepspeed.runtime.reflow.reflow_stage3": "_wait_for_pending_state_updates",
         "torch._C": "_host_emptyCache",
-        "trl.generation.vllm_generation:VLLMGeneration": "_iter_named_params",
+        "trl.generation.vllm_generation:VLLMGeneration": "_dist _iter_model_params _iter_named_params",
         "trl.trainer.utils": "_CHUNKED_LOGPROB_CHUNK_SIZE",
         "trl.models.utils": "_unwrap_model_for_generation",
-        "peft.tuners.tuners_utils:BaseTunerLayer": "_active_adapter _disable_adapters",
         "peft.tuners.lora.layer:ParamWrapper": "_did_swap_in_out_features",
         "transformers.integrations.moe": "_apply_post_expert_norm _is_expert_parallel",
         "torch._dynamo.eval_frame:OptimizedModule": "_orig_mod",
@@ -138,7 +146,7 @@ NAMES: dict[str, dict[str, str]] = {
         "torch.nn:Parameter": "_is_param",
         "transformers:PreTrainedModel": "_hf_peft_config_loaded _is_hf_initialized _kernels_device",
         "transformers:PreTrainedConfig": "_attn_implementation",
-        "transformers.utils.output_capturing": "_output_capturing_hooks_installed",
+        "transformers.utils.output_capturing": "_hidden_states_layers _output_capturing_hooks_installed",
     },
 }
 

@@ -57,6 +57,9 @@ class Engine(Protocol):
     flops_profiler_enabled: Switch
     random_ltd_enabled: Switch
 
+    empty_partition_cache: Callable[[], None]
+    held_tensors: Callable[[], dict[str, Any]]  # only the ring has it
+
     checkpoint_engine: Any
     seq_data_parallel_group: Any
     seq_dp_world_size: int

@@ -47,7 +47,14 @@ class Patches:
         On a class, ``args`` starts with the instance. On an instance it does not, and ``stock`` is bound.
         """
         patch = _Patch(owner, name)
-        if isinstance(owner, type | ModuleType) or patch.before is not _ABSENT:
+        earlier = None
+        if (
+            isinstance(patch.before, MethodType)
+            and patch.before.__self__ is owner
+            and not isinstance(owner, ModuleType)
+        ):
+            earlier = patch.before.__func__
+        elif isinstance(owner, type | ModuleType) or patch.before is not _ABSENT:
             stock = getattr(owner, name)
 
             @functools.wraps(stock)
@@ -58,11 +65,12 @@ class Patches:
             self._apply(patch, function)
             return
 
-        @functools.wraps(getattr(type(owner), name))
+        @functools.wraps(earlier or getattr(type(owner), name))
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             # Looked up at each call, so that a library that patches the class later is still heard.
-            bound = MethodType(getattr(type(self), name), self)
-            return wrapper(bound, *args, **kwargs) if patch.active else bound(*args, **kwargs)
+            bound = MethodType(earlier or getattr(type(self), name), self)
+            is_wanted = patch.active and self is patch.owner  # a deep copy of the instance has this method too
+            return wrapper(bound, *args, **kwargs) if is_wanted else bound(*args, **kwargs)
 
         method._zero_ext_patch = patch  # type: ignore[attr-defined]
         self._apply(patch, MethodType(method, owner))

@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ from torch import nn
 from zero_ext.errors import warn
 from zero_ext.expert_stacks import PackedExperts, Stack
 
+ROUNDS_EXPERTS = (
+    "the checkpoint's experts are not quantized, so they are rounded to this model's four bits. To go on "
+    'exactly, load the model with llm_int8_skip_modules=["experts", "lm_head"].'
+)
 _KEYS_OF_8_BITS = ("SCB", "weight_format")
 _KEY_OF_4_BITS = re.compile(r"\.((nested_)?(absmax|quant_map)|quant_state\.bitsandbytes__\w+)$")
 
@@ -82,6 +87,15 @@ def scales_of(weight: Any) -> list[torch.Tensor]:
     return [tensor for tensor in found if tensor is not None]
 
 
+def scales_in(saved: dict[str, Any], weight: Any) -> list[torch.Tensor] | None:
+    """``scales_of`` for the scales' entries in a ``state_dict``. None if they are of another type than the weight's."""
+    if (own := vars(weight).get("quant_state")) is None:
+        return [value for key, value in saved.items() if key.endswith(".SCB")]
+    state = type(own).from_dict(dict(saved), torch.device("cpu"))
+    is_alike = (state.quant_type, state.blocksize) == (own.quant_type, own.blocksize)
+    return scales_of(SimpleNamespace(quant_state=state)) if is_alike else None
+
+
 def tensors_of(model: nn.Module) -> list[torch.Tensor]:
     """The packed weights and scales that this rank holds."""
     weights = (layer.weight for layer in layers_of(model).values() if not layer.weight.is_meta)
@@ -101,6 +115,11 @@ def place(layer: Any, device: torch.device) -> None:
         return
     weight.SCB = layer.state.SCB = _row_scales(layer).to(device)
     weight.CB, layer.state.CB = None, weight.data
+    let_go_of_inputs(layer)
+
+
+def let_go_of_inputs(layer: Any) -> None:
+    """For an 8-bit layer."""
     if _let_go_of_input not in layer._forward_hooks.values():
         layer.register_forward_hook(_let_go_of_input)
 
@@ -191,10 +210,7 @@ def _load_scales(layer: Any, module: nn.Module, state: dict[str, Any], prefix: s
     name = prefix + (layer.name if isinstance(layer, Stack) else "weight")
     saved = {key: state.pop(key) for key in list(state) if key != name == weight_name(key)}
     if packs_on_loading(weight, state.get(name)):
-        warn(
-            "the checkpoint's experts are not quantized, so they are rounded to this model's four bits. To go on "
-            'exactly, load the model with llm_int8_skip_modules=["experts", "lm_head"].'
-        )
+        warn(ROUNDS_EXPERTS)
         layer.assign(state[name])
         state[name] = weight.data
         return

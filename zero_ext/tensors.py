@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +10,9 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 StorageKey = weakref.ref[torch.UntypedStorage]  # tells storages apart, even one that takes the place of another
+
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
+_IN_PLACE = frozenset({"__setitem__", *(f"__i{operator}__" for operator in _OPERATORS)})
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -63,3 +67,12 @@ def function_name(function: Any) -> str:
     """Of a function that reaches ``__torch_function__``, or of the property that it reads."""
     name = getattr(function, "__name__", "")
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+def written_by(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """The tensors whose values a function that reaches ``__torch_function__`` changes, going by torch's names."""
+    name = getattr(function, "__name__", "")
+    is_method = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
+    in_place = is_method or name in _IN_PLACE or kwargs.get("inplace")
+    first = args[0] if args else kwargs.get("tensor")
+    return tensors_in([kwargs.get("out"), first if in_place else None]) if in_place or "out" in kwargs else []

@@ -189,7 +189,7 @@ def test_ranks_that_differ_are_named(kind):
         with pytest.raises(zero_ext.ConfigError, match=f"differs on rank 1: {message}"):
             started(zero_ext.initialize, model, config={**BASE, **keys})
     assert all(parameter.numel() for parameter in model.parameters())
-    zero_ext.__version__ = f"0.{rank}"
+    zero_ext._version.VERSION = f"0.{rank}"
     with pytest.raises(zero_ext.ConfigError, match=r"version is '0.1' on rank 1"):
         started(zero_ext.initialize, model, config=BASE)
 

@@ -25,6 +25,8 @@ def test_defaults(section):
             "partition": None,
             "memory_budget": None,
             "reduce": None,
+            "move": "auto",
+            "layers": None,
         },
         "cache": {"policy": "pressure", "every": None, "gc_every": None},
         "watch": {"enabled": False, "report_dir": "zero_ext_report"},

@@ -106,7 +106,7 @@ def run_case(job, fault, section):
     if RANK == ODD_RANK and fault != "no_plugin":
         zero_ext.activation.arm()  # the node may have ZERO_EXT_DISABLE set for the sake of other cases
         if fault == "version":
-            zero_ext.__version__ = "0.0.1"
+            zero_ext._version.VERSION = "0.0.1"
         elif fault == "section":
             section["gather"] = {"bucket_size": 4096}
     optimizer = {"type": "Adam", "params": {"torch_adam": True}}

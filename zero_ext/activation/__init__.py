@@ -10,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from zero_ext._startup import ZeroExtFinder
 from zero_ext.activation.launcher import forward_variable
@@ -18,6 +18,9 @@ from zero_ext.config.settings import Settings
 from zero_ext.config.source import SECTION, VARIABLE, read_config, settings_in
 from zero_ext.errors import ConfigError, warn
 from zero_ext.patching import Patches
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 class WithoutSection(enum.Enum):
@@ -104,10 +107,9 @@ def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args
     _initializing.append(None)
     try:
         if settings is not None:
-            from zero_ext.activation import parts, splitting
+            from zero_ext.activation import parts
 
-            results = parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config)
-            return splitting.for_the_script(results, given, config)
+            return parts.build_engine(functools.partial(stock, *args, **kwargs), given, settings, config)
         if without_section is WithoutSection.STOCK_WITH_WARNING:
             warn(
                 f'the config that reached DeepSpeed has no "{SECTION}" section, so this engine is stock. Add '
@@ -119,7 +121,7 @@ def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args
         _initializing.pop()
 
 
-def _watched_engine(stock: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> None:
+def _watched_engine(stock: Callable[..., Any], engine: "DeepSpeedEngine", /, *args: Any, **kwargs: Any) -> None:
     """A script that constructs its engine itself goes past ``initialize``, and so past the plugin."""
     stock(engine, *args, **kwargs)
     kind = type(engine)

@@ -22,7 +22,7 @@ def _without_earlier_grid(stock: Callable[..., None], /, *args: Any, **kwargs: A
     stock(*args, **kwargs)
 
 
-def _with_own_grid(stock: Callable[..., Any], engine: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _with_own_grid(stock: Callable[..., Any], engine: DeepSpeedEngine, /, *args: Any, **kwargs: Any) -> Any:
     has_grid = any(isinstance(mpu, PipelineParallelGrid) for mpu in (groups.mpu, engine.mpu))
     with overridden(groups, mpu=engine.mpu if has_grid else groups.mpu):
         return stock(engine, *args, **kwargs)

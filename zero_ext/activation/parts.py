@@ -10,8 +10,7 @@ import deepspeed
 import torch.distributed as dist
 from deepspeed.utils import groups
 
-import zero_ext
-from zero_ext import comm, compat, gather
+from zero_ext import _version, comm, compat, gather
 from zero_ext.activation import grids, splitting
 from zero_ext.activation.startup_check import StartupCheck
 from zero_ext.checkpoint import methods as checkpoint_methods
@@ -99,14 +98,15 @@ def build_engine(
         grids.keep_engines_apart(_grid_patches)
     check = StartupCheck(f"engine{next(_engine_numbers)}", settings, config)
     check.verify_if_all_arrive()
+    is_ring = False
     if settings.pipeline.stages is not None:
-        compat.require("splitting of Transformers models", '"pipeline": {"stages": null}')
+        compat.require("splitting of models", '"pipeline": {"stages": null}')
         check.verify(range(dist.get_world_size()))
-        stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
-    with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
-        result = stock_initialize()
-    if settings.pipeline.stages is not None:
-        groups.mpu = None  # only DeepSpeed's MoE layers would still read it, and the script knows of no grid
+        is_ring = hf_entry.takes_ring(arguments.get("model"), settings.pipeline, config, dist.get_world_size())
+    if is_ring:
+        result = splitting.initialize_ring(stock_initialize, arguments, settings, config)
+    else:
+        result, settings = _initialize_other(stock_initialize, arguments, settings, config, check)
     # None of our own collectives may come before this: a rank without the plugin would not join it.
     check.verify(range(dist.get_world_size()))
     number_parameters_alike()
@@ -115,18 +115,37 @@ def build_engine(
     active = ["gather"] if settings.gather.enabled else []
     if isinstance(engine, PipelineEngine):
         active.append(f"pipeline ({engine.schedule_name}{', overlap' * settings.pipeline.overlap})")
+    elif is_ring:
+        active.append(f"pipeline ({engine.schedule_name})")
     elif settings.pipeline.schedule and not isinstance(engine.module, deepspeed.PipelineModule):
         warn("pipeline.schedule has no effect on this engine, whose model is not a pipeline module.")
     if not isinstance(engine, PipelineEngine):
         refuse_unfreezing(engine)
     active += step_hook.attach(engine, settings)
-    if settings.checkpoint.enabled and not isinstance(engine.module, deepspeed.PipelineModule):
+    if settings.checkpoint.enabled and not (is_ring or isinstance(engine.module, deepspeed.PipelineModule)):
         compat.require("checkpointing", '"checkpoint": false')
         checkpoint_methods.attach(engine)  # last, since the step hook's destroy undoes the patches inside it
     if settings.timeout is not None:
         comm.set_job_timeout(settings.timeout)
-    _announce(f"zero_ext {zero_ext.__version__} active: {', '.join(active) or 'no part'}")
+    _announce(f"zero_ext {_version.VERSION} active: {', '.join(active) or 'no part'}")
     return result
+
+
+def _initialize_other(
+    stock_initialize: Callable[[], Any],
+    arguments: Mapping[str, Any],
+    settings: Settings,
+    config: Mapping[str, Any],
+    check: StartupCheck,
+) -> tuple[Any, Settings]:
+    """A pipeline's engine or a plain one. The settings gain the schedule that has been chosen."""
+    if settings.pipeline.stages is not None:
+        stock_initialize, settings = splitting.with_split_model(stock_initialize, arguments, settings, config)
+    with builder.in_place_of_stock(settings.pipeline, check.verify) if settings.pipeline.enabled else nullcontext():
+        result = stock_initialize()
+    if settings.pipeline.stages is not None:
+        groups.mpu = None  # only DeepSpeed's MoE layers would still read it, and the script knows of no grid
+    return result, settings
 
 
 def _announce(line: str) -> None:

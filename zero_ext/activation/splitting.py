@@ -1,18 +1,21 @@
-"""Hands a model to the splitter when the config has ``pipeline.stages``."""
+"""Hands a model to the ring or to the replay when the config has ``pipeline.stages``."""
 
+import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch.distributed as dist
+import deepspeed
 from deepspeed.pipe import PipelineModule
+from torch import nn
 
-from zero_ext import hf
+from zero_ext import comm, compat, hf
 from zero_ext.config.settings import Settings
 from zero_ext.errors import ConfigError
-from zero_ext.hf import entry
-from zero_ext.memory import steps
-from zero_ext.patching import Patches
-from zero_ext.plan.schedules import RING
+from zero_ext.patching import Patches, overridden
+from zero_ext.ring import support
+from zero_ext.ring.engine import RingEngine, ring_of
+from zero_ext.ring.library import Library
 
 framework_patches = Patches()
 
@@ -22,31 +25,56 @@ def check_settings(settings: Settings, model: Any) -> None:
     if pipeline.stages is None:
         if pipeline.partition is not None:
             raise ConfigError(
-                "zero_ext.pipeline.partition needs zero_ext.pipeline.stages and a Transformers model. "
+                "zero_ext.pipeline.partition needs zero_ext.pipeline.stages. "
                 "A PipelineModule is cut by its own partition_method."
             )
         runs_a_pipeline = settings.enabled and pipeline.enabled and isinstance(model, PipelineModule)
         if pipeline.memory_budget is not None and not runs_a_pipeline:
             raise ConfigError(
                 "zero_ext.pipeline.memory_budget needs zero_ext's pipeline engine. Set zero_ext.pipeline.stages "
-                "(1 will do) for a Transformers model, or pass a PipelineModule, and leave the pipeline enabled."
+                '("auto" will do), or pass a PipelineModule, and leave the pipeline enabled.'
             )
         return
     if not (settings.enabled and pipeline.enabled):
         raise ConfigError("zero_ext.pipeline.stages needs zero_ext.enabled and zero_ext.pipeline.enabled.")
-    hf.require("zero_ext.pipeline.stages", *(["peft"] if getattr(model, "peft_config", None) else []))
+    if _has_transformers(model) or pipeline.schedule not in (None, "ring"):
+        hf.require("zero_ext.pipeline.stages", *(["peft"] if getattr(model, "peft_config", None) else []))
+
+
+def initialize_ring(
+    initialize: Callable[[], Any], arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
+) -> Any:
+    """Collective. DeepSpeed's own ``initialize`` runs, with the config as it is, and builds our engine."""
+    model = arguments["model"]
+    compat.require("ring", '"pipeline": {"stages": null}')
+    with comm.Failures(comm.world("building the ring"), "Building the ring", ConfigError).together():
+        support.check(arguments, settings, config)
+        library = _library_of(model)
+    engine = functools.partial(RingEngine, settings=settings.pipeline, library=library)
+    with overridden(deepspeed, DeepSpeedEngine=engine):
+        results = initialize()
+    if _has_transformers(model):
+        from zero_ext.hf.ring import frameworks, models
+
+        framework_patches.undo()  # a framework may have been imported since the last ring
+        frameworks.adapt(framework_patches)
+        models.adapt(results[0])
+    return results
 
 
 def with_split_model(
     initialize: Any, arguments: Mapping[str, Any], settings: Settings, config: Mapping[str, Any]
 ) -> tuple[Callable[[], Any], Settings]:
-    """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the split model."""
+    """``initialize`` is a ``functools.partial`` of DeepSpeed's. Returns it and the settings for the replay."""
     from zero_ext.hf.replay import earlier
     from zero_ext.hf.replay.build import split_arguments
-    from zero_ext.hf.ring.build import ring_arguments
 
-    split = ring_arguments if entry.takes_ring(settings.pipeline, config, dist.get_world_size()) else split_arguments
-    replaced, pipeline = split(arguments, settings.pipeline, config)
+    if isinstance(arguments["model"], nn.Module) and ring_of(arguments["model"]) is not None:
+        raise ConfigError(
+            "This model has already been split for the ring, and lacks the other ranks' weights. Keep that schedule, "
+            "or save and reload it."
+        )
+    replaced, pipeline = split_arguments(arguments, settings.pipeline, config)
 
     def initialize_split() -> Any:
         results = initialize.func(**{**arguments, **replaced})
@@ -56,19 +84,14 @@ def with_split_model(
     return initialize_split, settings.model_copy(update={"pipeline": pipeline})
 
 
-def for_the_script(results: Any, arguments: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
-    """The results of ``initialize``. A ring's core gets a front that behaves as a data-parallel engine does."""
-    core, optimizer, _, scheduler = results
-    if getattr(core, "schedule_name", None) != RING:
-        return results
-    from zero_ext.hf.ring import frameworks, gathering
-    from zero_ext.hf.ring.engine import RingEngine
+def _has_transformers(model: Any) -> bool:
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(model, nn.Module) and any(isinstance(module, base) for module in model.modules())
 
-    framework_patches.undo()  # a framework may have been imported since the last ring
-    frameworks.adapt(framework_patches)
-    engine, core.collate_fn = RingEngine(core, config), arguments.get("collate_fn")
-    steps.observe_calls(engine, core, steps.observer_of(core))
-    gathering.attach(engine)
-    if (data := arguments.get("training_data")) is not None:
-        engine.training_dataloader = engine.deepspeed_io(data)
-    return engine, optimizer, engine.training_dataloader, scheduler
+
+def _library_of(model: nn.Module) -> Library:
+    if not _has_transformers(model):
+        return Library()
+    from zero_ext.hf.ring.library import TransformersLibrary
+
+    return TransformersLibrary(model)

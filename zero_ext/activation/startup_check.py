@@ -17,8 +17,7 @@ from typing import Any
 import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
-import zero_ext
-from zero_ext import comm
+from zero_ext import _version, comm
 from zero_ext.config.settings import Settings
 from zero_ext.errors import ConfigError
 from zero_ext.wording import named_ranks
@@ -47,7 +46,7 @@ class StartupCheck:
         self._passed: list[set[int]] = []
         # Where a node keeps its reports is its own business.
         compared = settings.model_dump(exclude={"watch": {"report_dir"}})
-        facts = {"version": zero_ext.__version__, **dict(_flattened(compared))}
+        facts = {"version": _version.VERSION, **dict(_flattened(compared))}
         facts |= {key: value for key, value in _flattened(config or {}) if key in _DEEPSPEED_KEYS}
         self._store.set(f"facts/{self._rank}", json.dumps(facts, sort_keys=True, default=str))
 

@@ -163,6 +163,11 @@ class _Load:
 
     def by_name(self) -> Callable[[], Loaded]:
         view, route, options, folder = self._view, self.route, self._options, self._files.folder
+        if route.weights_obstacle and not view.has_stock_layout:
+            raise CheckpointError(
+                f"No rank of a ring holds the whole model, so a checkpoint cannot be loaded with "
+                f"{route.weights_obstacle}. Do without that, or load the weights before initialize."
+            )
         if obstacle := route.weights_obstacle or route.state_obstacle:
             raise CheckpointError(
                 f"{folder} was saved in another layout, and loading by parameter name does not work with {obstacle}. "

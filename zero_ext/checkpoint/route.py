@@ -6,10 +6,10 @@ that cannot go by name, as long as that gives no parameter another one's values.
 
 from typing import Any, NamedTuple
 
-from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.optimizer_state import WITHOUT_STATE
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint
 from zero_ext.checkpoint.saved.optimizer import SavedOptimizer, Storage
+from zero_ext.checkpoint.saved.ring import SavedRing
 from zero_ext.checkpoint.view import ModelView
 from zero_ext.errors import CheckpointError
 
@@ -33,7 +33,7 @@ class Route:
 
     def __init__(self, view: ModelView, checkpoint: SavedCheckpoint, options: LoadOptions) -> None:
         self._view, self._checkpoint, self._options, self._engine = view, checkpoint, options, view.engine
-        self.live = LiveOptimizer.of(view.engine)
+        self.live = view.live_optimizer()
         self.with_state = bool(self.live and options.load_optimizer_states and not options.load_module_only)
         self.weights_obstacle, self.state_obstacle = self._weights_obstacle(), self._state_obstacle()
         self._name_unnamed_state()
@@ -89,6 +89,8 @@ class Route:
 
     def suits_deepspeed(self) -> bool:
         engine, live = self._engine, self.live
+        if not self._view.has_stock_layout or isinstance(self._checkpoint.home, SavedRing):
+            return False
         if self.weights_obstacle or self.state_obstacle:
             # With ZeRO, stock gives each rank its own file's master weights, whichever layers it now has.
             reads_masters = engine.zero_optimization_partition_weights() or (

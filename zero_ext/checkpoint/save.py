@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 
 from zero_ext import comm
-from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import RANK_FILE, naming_file
 from zero_ext.checkpoint.view import ModelView
@@ -111,7 +110,7 @@ def save_checkpoint(
     finish_pending_save(engine.checkpoint_engine)
     save = _Save(engine, save_dir, f"global_step{engine.global_steps}" if tag is None else str(tag), save_latest)
     writes, holding = save.writes, save.writes.failures.holding
-    added = {**_parameter_index(engine), **holding(view.added_records, {})(exclude_frozen_parameters)}
+    added = {**_parameter_index(view), **holding(view.added_records, {})(exclude_frozen_parameters)}
     with contextlib.ExitStack() as stack:
         stack.enter_context(writes.intercepted())
         stack.enter_context(torch.no_grad())  # or the decoupled writer refuses ZeRO's views of its master weights
@@ -192,9 +191,9 @@ def _close(reference: Callable[[], Any]) -> None:
         writer.cleanup()
 
 
-def _parameter_index(engine: Engine) -> dict[str, Any]:
+def _parameter_index(view: ModelView) -> dict[str, Any]:
     """With ZeRO, DeepSpeed records the names itself."""
-    if engine.zero_optimization() or (live := LiveOptimizer.of(engine)) is None:
+    if view.engine.zero_optimization() or not view.has_stock_layout or (live := view.live_optimizer()) is None:
         return {}
     return {records.PARAMETER_INDEX: records.versioned(groups=[list(map(list, group)) for group in live.groups])}
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from deepspeed.moe.layer import MoE
 from deepspeed.utils import groups
 
 from zero_ext import comm
+from zero_ext.checkpoint.masters import LiveOptimizer
 from zero_ext.checkpoint.saved.checkpoint import SavedCheckpoint, SavedModel
 from zero_ext.checkpoint.saved.files import Files
 from zero_ext.checkpoint.saved.names import EXPERT, with_global_expert
@@ -21,6 +22,7 @@ class ModelView:
     """For an engine without a pipeline. Pipelines have subclasses, in ``zero_ext.pipe.checkpoint``."""
 
     is_pipeline = False
+    has_stock_layout = True  # so that DeepSpeed's own loader can serve it
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -45,9 +47,16 @@ class ModelView:
         """``saved_names`` for a parameter. One that is no part of the model has none."""
         return self.saved_names(self._parameter_names.get(parameter, []))
 
-    def copies(self) -> Iterable[tuple[Any, torch.Tensor]]:
-        """The optimizer's parameters that only repeat part of a weight in ``state``, each with that part."""
-        return ()
+    def live_optimizer(self) -> LiveOptimizer | None:
+        return LiveOptimizer.of(self.engine)
+
+    def stored_part(self, tensor: Any) -> tuple[int, torch.Tensor] | None:
+        """For a weight that the engine stores in its own way: this rank's elements, and the first one's position."""
+        return None
+
+    def prepare_scales(self, saved: SavedModel) -> Callable[[], None]:
+        """Check the scales of such weights, if they are quantized, and return what loads them."""
+        return lambda: None
 
     def belongs_elsewhere(self, saved_name: str) -> bool:
         """Whether a saved name that this rank lacks is another rank's business."""

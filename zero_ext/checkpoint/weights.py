@@ -16,7 +16,7 @@ from zero_ext.checkpoint.saved.tensors import SavedTensor
 from zero_ext.checkpoint.view import ModelView, names_by_tensor
 from zero_ext.errors import CheckpointError, warn
 from zero_ext.wording import listed
-from zero_ext.zero3.params import OwnShards, is_sharded
+from zero_ext.zero3.params import is_sharded
 from zero_ext.zero3.storage import plain_shard
 
 _NOT_STRICT = "Pass load_module_strict=False to load the rest."
@@ -50,6 +50,7 @@ class WeightsLoad:
         unknown = [name for name in saved.names() if name not in known and not view.belongs_elsewhere(name)]
         self._passed_on = [name for name in unknown if name.startswith(self._self_loading) and name in saved.values]
         self._passed_on += filter(is_scale, saved.values)
+        self._load_scales = view.prepare_scales(saved)
         if strict:
             self._refuse(self.missing, [name for name in unknown if not name.startswith(self._self_loading)])
 
@@ -57,6 +58,8 @@ class WeightsLoad:
         name, saved = names[0], self._saved
         target = self.own[name]
         loads_itself = name.startswith(self._self_loading) and not quantized.is_packed(target)
+        stored = self._view.stored_part(target)
+        loads_itself = loads_itself and stored is None
         values = [saved.values[each] for each in saved_names if each in saved.values]
         if not (torch.is_tensor(target) and all(map(torch.is_tensor, values))):
             source = values[0] if values else None
@@ -69,7 +72,8 @@ class WeightsLoad:
                 self._note_missing(name)
             return
         if quantized.is_packed(target) and quantized.packs_on_loading(target, source):
-            self._sources[name] = source
+            if stored is None:  # or the view does it, with the scales
+                self._sources[name] = source
             return
         if torch.is_tensor(target) and (is_sharded(target) or not loads_itself):
             shape = tuple(getattr(target, "ds_shape", target.shape))
@@ -77,7 +81,11 @@ class WeightsLoad:
                 raise CheckpointError(f"{name} has the shape {tuple(source.shape)} there and {shape} in this model.")
         if quantized.is_packed(target) and torch.is_tensor(source) and source.dtype != target.dtype:
             raise CheckpointError(f"{name} is stored as {source.dtype} there, and quantized as {target.dtype} here.")
-        if isinstance(source, SavedTensor):  # opens the files, so that a damaged one is found now
+        if (
+            isinstance(source, SavedTensor) and stored is not None
+        ):  # opens the files, so that a damaged one is found now
+            source.pieces(stored[0], len(stored[1]))
+        elif isinstance(source, SavedTensor):
             source.pieces(*(shard_range(target) if _has_plain_shard(target) else (0, math.prod(source.shape))))
         self._sources.update(dict.fromkeys(names[:1] if self._is_written_directly(name) else names, source))
 
@@ -122,25 +130,31 @@ class WeightsLoad:
             else:
                 state[name] = source.read(files, target.dtype) if isinstance(source, SavedTensor) else source
         outcome = self._view.module.load_state_dict(state, strict=False)
-        for parameter, value in self._view.copies():
-            self._write(parameter, SavedTensor.of(value))
+        self._load_scales()
         for value in state.values():
             files.release(value)
         if self._strict and outcome is not None:
             late = (name for name in outcome.missing_keys if name in self.own and name.startswith(self._self_loading))
-            self._refuse([name for name in late if not is_sharded(self.own[name])], outcome.unexpected_keys)
+            missing = [name for name in late if not is_sharded(self.own[name]) and not self._is_stored(name)]
+            self._refuse(missing, outcome.unexpected_keys)
+
+    def _is_stored(self, name: str) -> bool:
+        return self._view.stored_part(self.own.get(quantized.weight_name(name), self.own[name])) is not None
 
     def _is_written_directly(self, name: str) -> bool:
         """In pieces, and so with no whole copy in memory. Everything else goes through ``load_state_dict``."""
         target = self.own[name]
         is_ordinary = type(target) is torch.nn.Parameter and target.layout == torch.strided and target.is_contiguous()
-        return is_sharded(target) or (is_ordinary and not name.startswith(self._self_loading))
+        return is_sharded(target) or self._is_stored(name) or (is_ordinary and not name.startswith(self._self_loading))
 
     def _write(self, parameter: Any, source: SavedTensor) -> None:
+        if (stored := self._view.stored_part(parameter)) is not None:
+            self._saved.files.copy(source.pieces(stored[0], len(stored[1])), stored[1])
+            return
         if _has_plain_shard(parameter):
             self._saved.files.copy(source.pieces(*shard_range(parameter)), parameter.ds_tensor.data)
             return
-        with deepspeed.zero.GatheredParameters(OwnShards([parameter]), modifier_rank=0, enabled=is_sharded(parameter)):
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0, enabled=is_sharded(parameter)):
             self._saved.files.copy(source.all_pieces(), parameter.data.view(-1))
 
 
@@ -148,6 +162,7 @@ class MasterWeightsLoad:
     """A master that is not loaded is made from the weights, or the next step would bring the old ones back."""
 
     def __init__(self, view: ModelView, saved: SavedModel, live: LiveOptimizer, reads_masters: bool) -> None:
+        self._view = view
         self._files = saved.files
         self._slots: list[tuple[torch.Tensor, Slot, list[torch.Tensor] | None]] = []
         for master in live.masters if live.storage is not Storage.PLAIN else ():
@@ -158,11 +173,17 @@ class MasterWeightsLoad:
     @torch.no_grad()
     def apply(self) -> None:
         for master, (parameter, start, size, offset), pieces in self._slots:
-            own = parameter.ds_tensor[:size] if is_sharded(parameter) else parameter.reshape(-1)[start : start + size]
+            own = self._own_part(parameter, start, size)
             if master.is_contiguous():
                 self._files.copy(pieces or [own], master.view(-1)[offset : offset + size])
             else:
                 master.copy_(torch.cat(pieces or [own]).view(master.shape))
+
+    def _own_part(self, parameter: Any, start: int, size: int) -> torch.Tensor:
+        if is_sharded(parameter):
+            return parameter.ds_tensor[:size]
+        first, stored = self._view.stored_part(parameter) or (0, parameter.reshape(-1))
+        return stored[start - first : start - first + size]
 
 
 def _has_plain_shard(tensor: Any) -> bool:

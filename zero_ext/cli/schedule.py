@@ -9,9 +9,9 @@ from zero_ext.config.settings import parse_name
 from zero_ext.errors import ConfigError
 from zero_ext.plan.lowering import TICKS
 from zero_ext.plan.program import PlanOptions, proven_program
-from zero_ext.plan.ring import RingPlacement, owners_of
+from zero_ext.plan.ring import simulate_wave
 from zero_ext.plan.schedules import RING, SCHEDULES, Placement, placement_for
-from zero_ext.plan.simulator import Figures, simulate, simulate_wave
+from zero_ext.plan.simulator import Figures, simulate
 from zero_ext.wording import table
 
 # Planning takes time in proportion to the forward passes, and to the square of the ranks.
@@ -89,15 +89,15 @@ def _transfers(placement: Placement) -> int:
 
 
 def _print_ring(ranks: int, layers: int) -> None:
-    starts, time, transfers = simulate_wave(RingPlacement(ranks, owners_of([1] * layers, ranks)), 1, 0)
-    print(f"Simulated: one wave of the ring, {ranks} ranks, {layers} equal layers, free transfers.\n")
+    callers, time, transfers = simulate_wave(ranks, layers)
+    print(f"Simulated: the ring with activations moving, {ranks} ranks, {layers} equal layers, free transfers.\n")
     costs = f"{time / layers:.3f}", f"{1 - layers / time:.1%}", str(ranks), f"{2 * transfers / ranks:g}"
     print(table([_HEADINGS, (RING, *costs)]))
-    print("\nActivations are in micro-batches. Transfers are per micro-batch. The plan is checked free of deadlock.\n")
-    rows = [["."] * int(time) for _ in starts]
-    for row, mine in zip(rows, starts, strict=True):
-        for tick, action in mine:
-            row[int(tick)] = string.ascii_lowercase[action.micro_batch % 26]
+    print("\nActivations are in micro-batches. Transfers are per micro-batch.\n")
+    rows = [["."] * time for _ in callers]
+    for row, mine in zip(rows, callers, strict=True):
+        for tick, caller in mine.items():
+            row[tick] = string.ascii_lowercase[caller % 26]
     print(f"{RING}\n{_drawn(rows, shutil.get_terminal_size((120, 24)).columns)}\n")
     print("One character is one layer's forward pass: a for rank 0's micro-batch, b for rank 1's, and so on. . idle.")
     print("The backward wave goes through the layers in reverse.")

@@ -21,7 +21,7 @@ from zero_ext.comm.backend import (
 )
 from zero_ext.comm.failures import Failures
 from zero_ext.comm.groups import CommError, Group, PendingMax
-from zero_ext.comm.job import group, job_store, roll_call, slow_wait, world
+from zero_ext.comm.job import group, job_store, roll_call, service, slow_wait, world
 from zero_ext.comm.slow_ranks import set_slow_rank_warning
 
 __all__ = [
@@ -36,6 +36,7 @@ __all__ = [
     "job_timeout",
     "roll_call",
     "select_device",
+    "service",
     "set_job_timeout",
     "set_slow_rank_warning",
     "slow_wait",

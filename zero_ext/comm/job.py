@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -17,6 +17,7 @@ from zero_ext.comm.backend import job_timeout, wait_seconds
 from zero_ext.comm.groups import CommError, Group
 from zero_ext.comm.links import Transport
 from zero_ext.comm.relay import StoreTransport
+from zero_ext.comm.service import Service
 from zero_ext.comm.slow_ranks import Wait, Watchdog
 from zero_ext.comm.tcp import CONNECT_SECONDS, TcpTransport
 from zero_ext.errors import warn
@@ -36,6 +37,7 @@ class Job:
         self.watchdog = Watchdog(self.rank, self._store)
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
         self._roll_calls: dict[str, RollCall] = {}
+        self._services: dict[str, Service] = {}
         self._tried: list[tuple[frozenset[int], Transport]] = []
         self._tcp: TcpTransport | None = None
         self._relay: StoreTransport | None = None
@@ -59,6 +61,13 @@ class Job:
             transport = self._transport_for(frozenset(range(self.size)))
             self._roll_calls[call] = RollCall(call, transport, self.watchdog, self._store)
         return self._roll_calls[call]
+
+    def service(self, purpose: str, answer: Callable[[bytes], bytes]) -> Service:
+        if purpose not in self._services:
+            transport = self._transport_for(frozenset(range(self.size)))
+            farewell = self.roll_call("the end of the script")
+            self._services[purpose] = Service(purpose, transport, answer, farewell, self.world())
+        return self._services[purpose]
 
     def disown(self) -> None:
         self._finalizer.detach()
@@ -164,6 +173,11 @@ def roll_call(call: str, remedy: str = "") -> None:
         _job().roll_call(call).take()
     except CommError as error:
         raise CommError(f"Every rank must call {call}, but {error} {remedy}".rstrip()) from None
+
+
+def service(purpose: str, answer: Callable[[bytes], bytes]) -> Service:
+    """From now on this rank answers others' questions. All ranks must have called this before the first one asks."""
+    return _job().service(purpose, answer)
 
 
 def slow_wait(what: str, ranks: Sequence[int]) -> AbstractContextManager[object]:

@@ -15,7 +15,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import psutil
@@ -39,6 +39,7 @@ class TcpTransport:
         self._store, self._key = store, secrets.token_bytes(32)
         self._cards: dict[int, dict[str, Any]] = {}
         self._links: dict[bytes, TcpLink] = {}  # by what the peer says when it calls
+        self._services: dict[bytes, Callable[[TcpLink, int], None]] = {}  # by lane
         self._sockets: list[socket.socket] = []
         self._acceptor: threading.Thread | None = None
         try:
@@ -49,7 +50,11 @@ class TcpTransport:
         store.set(f"card/{rank}", json.dumps(card))
 
     def link(self, lane: str, peer: int) -> "TcpLink":
-        return self._link_for(_CALLER.pack(hashlib.blake2b(lane.encode(), digest_size=16).digest(), peer))
+        return self._link_for(_CALLER.pack(_digest(lane), peer))
+
+    def serve(self, lane: str, on_call: Callable[["TcpLink", int], None]) -> None:
+        """``on_call`` gets the link and the rank of each peer that calls on this lane from now on."""
+        self._services[_digest(lane)] = on_call
 
     def look_up(self, peers: Sequence[int]) -> None:
         """Wait until ``peers`` have published their addresses."""
@@ -136,6 +141,9 @@ class TcpTransport:
         if signed and (link := self._link_for(caller)).receiver is None:
             link.receiver = Receiver(connection)
             link.called.set()
+            lane, peer = _CALLER.unpack(caller)
+            if lane in self._services:
+                self._services[lane](link, peer)
         else:
             connection.close()
 
@@ -190,6 +198,10 @@ class TcpLink:
         if self.receiver is None:
             raise ConnectionAbortedError("this rank is shutting down")
         return self.receiver
+
+
+def _digest(lane: str) -> bytes:
+    return hashlib.blake2b(lane.encode(), digest_size=16).digest()
 
 
 def _has_ended(connection: socket.socket) -> bool:

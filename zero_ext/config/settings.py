@@ -55,6 +55,16 @@ Partition = Annotated[
     Field(min_length=1),
     _advice("give a list with the number of layers in each stage, such as [7, 5]"),
 ]
+Stages = Annotated[
+    Count | Annotated[Literal["auto"], _one_of(["auto"])], _advice('give a whole number, 1 or more, or "auto"')
+]
+LayerNames = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda names: [names] if isinstance(names, str) else names),
+    _advice('give the names of the lists of layers, such as ["encoder.blocks"]'),
+]
+Move = Literal["auto", "activations", "weights"]
 ReduceMode = Literal["micro_batch", "step"]
 WritePolicy = Literal["warn", "error", "ignore"]
 CachePolicy = Literal["pressure", "interval", "off"]
@@ -94,15 +104,28 @@ class PipelineSettings(Section):
     enabled: Flag = True
     schedule: Annotated[str, _one_of(ChainMap(SCHEDULES, {RING: None}))] | None = None
     overlap: Flag = False
-    stages: Count | None = None
+    stages: Stages | None = None
+    move: Annotated[Move, _one_of(get_args(Move))] = "auto"
+    layers: LayerNames | None = None
     partition: Partition | None = None
     memory_budget: Budget | None = None
     reduce: Annotated[ReduceMode, _one_of(get_args(ReduceMode))] | None = None
 
+    @property
+    def needs_ring(self) -> bool:
+        return self.stages == "auto" or self.move != "auto" or self.layers is not None
+
+    @property
+    def stage_count(self) -> int:
+        """For the schedules other than the ring, which take no "auto"."""
+        return self.stages if isinstance(self.stages, int) else 1
+
     @model_validator(mode="after")
     def _keys_suit_the_ring(self) -> "PipelineSettings":
-        if self.schedule == RING and self.stages is None:
-            raise ValueError('the ring schedule splits a Transformers model, and needs "stages", the number of ranks')
+        if (self.schedule == RING or self.needs_ring) and self.stages is None:
+            raise ValueError('the ring schedule splits a model, and needs "stages": the number of ranks, or "auto"')
+        if self.needs_ring and self.schedule not in (None, RING):
+            raise ValueError(f'"stages": "auto", "move" and "layers" are for the ring, and not for {self.schedule}')
         if self.schedule == RING and self.overlap:
             raise ValueError('"overlap" has no effect under the ring schedule; remove it')
         return self

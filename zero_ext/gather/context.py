@@ -43,7 +43,7 @@ class GatheredParameters:
             bucket_size=bucket_size, check_ranks=check_ranks, undeclared_writes=undeclared_writes
         )
         tensors = arguments.tensors_in(params) if enabled else ()
-        self._kept, tensors = ({}, tensors) if isinstance(params, zero3.OwnShards) else spread.by_keeper(tensors)
+        self._kept, tensors = spread.by_keeper(tensors)
         self.params, self._unsharded = arguments.by_sharding(tensors)
         self.enabled = bool(self.params or self._kept)
         self.modifier_rank = modifier_rank

@@ -8,16 +8,10 @@ from typing import Any, Protocol
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from zero_ext.gather.reports import GatherError
-
 _keepers = WeakIdKeyDictionary()
 
 
 class Keeper(Protocol):
-    @property
-    def is_computing(self) -> bool:
-        """Whether the ranks are at different points within the model, so that a gather is one layer's own affair."""
-
     def gathered(self, tensors: list[Any], modifier_rank: int | None, settings: Any) -> AbstractContextManager[None]:
         """``settings`` are those of the ``gather`` section, with the block's own."""
 
@@ -34,12 +28,9 @@ def by_keeper(tensors: Iterable[torch.Tensor]) -> tuple[dict[Keeper, list[torch.
     kept: dict[Keeper, list[torch.Tensor]] = {}
     rest = []
     for tensor in tensors:
-        keeper = (reference := _keepers.get(tensor)) and reference()
-        if keeper is not None and not keeper.is_computing:
-            kept.setdefault(keeper, []).append(tensor)
-        elif reference and tensor.is_meta:
-            when = "its engine has been destroyed" if keeper is None else "a call of the model is under way"
-            raise GatherError(f"{tensor.absent_name} lies on another rank of the ring, and {when}.")  # type: ignore[attr-defined]
-        else:
+        keeper = reference() if (reference := _keepers.get(tensor)) else None
+        if keeper is None:
             rest.append(tensor)
+        else:
+            kept.setdefault(keeper, []).append(tensor)
     return kept, rest

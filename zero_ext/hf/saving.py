@@ -13,6 +13,7 @@ import torch.distributed as dist
 from transformers.dynamic_module_utils import custom_object_save
 
 from zero_ext.config.sizes import size_argument
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf import pieces
 from zero_ext.hf.weights import Batch, WeightStream
@@ -23,7 +24,7 @@ _MOST_AT_ONCE = 256 * 2**20
 
 
 def save_pretrained(
-    engine: Any,
+    engine: Engine | torch.nn.Module,
     folder: str | os.PathLike,
     max_shard_size: int | str = DEFAULT_SHARD_SIZE,
     merge_adapters: bool = False,

@@ -13,6 +13,7 @@ import transformers
 from zero_ext import comm, hf
 from zero_ext.comm.job import all_have_met
 from zero_ext.config.sizes import size_argument
+from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.gather import GatheredParameters
 from zero_ext.hf import pieces
@@ -21,15 +22,16 @@ from zero_ext.hf.pieces import Piece
 from zero_ext.hf.pipeline_ranks import PipelineRanks
 from zero_ext.hf.replay import own_saving
 from zero_ext.hf.replay.held import HeldPart
+from zero_ext.ring.engine import ring_of
 from zero_ext.zero3.bucketing import runs
-from zero_ext.zero3.params import OwnShards, is_sharded
+from zero_ext.zero3.params import is_sharded
 
 Batch = list[tuple[str, torch.Tensor]]
 _PURPOSE = "streaming the weights"
 
 
 def iter_weights(
-    engine: Any, max_bytes: int | str = "256MiB", merge_adapters: bool = False
+    engine: Engine | torch.nn.Module, max_bytes: int | str = "256MiB", merge_adapters: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield, on every rank, the whole ``(name, tensor)`` pairs that ``save_pretrained`` would write. Collective.
 
@@ -48,7 +50,7 @@ def iter_weights(
     return (batch.pop(0) for batch in batches for _ in range(len(batch)))
 
 
-def unsupported(engine: Any) -> str | None:
+def unsupported(engine: Engine | torch.nn.Module) -> str | None:
     """What keeps the weights of ``engine`` from being streamed."""
     if not isinstance(pieces.base_of(_model_of(engine)), transformers.PreTrainedModel):
         return f"a {type(_model_of(engine)).__name__} is neither a Transformers model nor a PEFT wrapper of one"
@@ -66,16 +68,17 @@ class WeightStream:
     it, and with ``alone_if_whole`` does not wait to find that out.
     """
 
-    def __init__(self, engine: Any, call: str, alone_if_whole: bool = False) -> None:
+    def __init__(self, engine: Engine | torch.nn.Module, call: str, alone_if_whole: bool = False) -> None:
         if problem := unsupported(engine):
             raise ZeroExtError(f"zero_ext.hf cannot stream these weights, because {problem}.")
-        self.model, module = _model_of(engine), _module_of(vars(engine).get("core", engine))  # a ring has a core
+        self.model, module = _model_of(engine), _module_of(engine)
         if pieces.has_adapters(self.model):
             hf.require("saving adapters", "peft")
         self._split = module if isinstance(module, HeldPart) else None
-        if self._split is None and any(param.is_meta for param in self.model.parameters()):
+        self._is_ring = ring_of(self.model) is not None
+        if self._split is None and not self._is_ring and any(param.is_meta for param in self.model.parameters()):
             raise ZeroExtError("this model has weights that are not on this rank. Give the engine from initialize.")
-        self.is_whole = self._split is None and not any(map(is_sharded, self.model.parameters()))
+        self.is_whole = not (self._split is not None or self._is_ring or any(map(is_sharded, self.model.parameters())))
         self._world = None
         if dist.is_initialized() and not (self.is_whole and (alone_if_whole or not all_have_met())):
             with suppress(comm.CommError) if self.is_whole else nullcontext():
@@ -110,8 +113,8 @@ class WeightStream:
         sizes = [max(map(_bytes_of, (piece.inputs, piece.likes.values()))) for piece in parts]
         for run in runs(range(len(parts)), sizes, budget):
             mine = [index for index in run if owners is None or owners[index] == dist.get_rank()]
-            inputs = OwnShards(parts[index].inputs for index in mine)
-            with self.together(), GatheredParameters(inputs), torch.no_grad():
+            inputs = [parts[index].inputs for index in mine]
+            with self.together(), GatheredParameters(inputs, undeclared_writes="ignore"), torch.no_grad():
                 values = {index: parts[index].compute() for index in mine}
             if owners is not None:
                 values = PipelineRanks(self._split, _PURPOSE).share(values)
@@ -138,11 +141,11 @@ def _bytes_of(tensors: Iterable[torch.Tensor]) -> int:
     return sum(pieces.as_meta(tensor).nbytes for tensor in tensors)
 
 
-def _module_of(engine: Any) -> torch.nn.Module:
+def _module_of(engine: Engine | torch.nn.Module) -> Any:
     return engine.module if isinstance(engine, deepspeed.DeepSpeedEngine) else engine
 
 
-def _model_of(engine: Any) -> Any:
+def _model_of(engine: Engine | torch.nn.Module) -> Any:
     module = _module_of(engine)
     model = module.model if isinstance(module, HeldPart) else module
     return getattr(model, "_orig_mod", model)

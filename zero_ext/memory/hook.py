@@ -129,7 +129,7 @@ def release_memory(engine: Engine) -> None:
     hook.clear("release_memory", allocators.NAMES)
 
 
-def _hook_of(engine: Any, caller: str) -> StepHook:
+def _hook_of(engine: Engine, caller: str) -> StepHook:
     if not isinstance(engine, DeepSpeedEngine):
         raise ZeroExtError(
             f"{caller} takes the engine, not a {type(engine).__name__}. That is the first result of initialize(), "

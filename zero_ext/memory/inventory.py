@@ -18,20 +18,7 @@ _STOCK_GATHER_DEPTH = "_ds_z3_gathered_param_context_depth"
 
 def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
     """For each kind of state, its bytes by device type. A storage counts once, under the first kind that has it."""
-    parameters = list(engine.module.parameters())
-    # The optimizers differ in everything but this: the names of their gradient buffers say what they are.
-    attributes = vars(engine.optimizer) if engine.optimizer is not None else {}
-    buffers = [value for name, value in attributes.items() if "grad" in name or "ipg" in name]
-    buffers += getattr(engine, "stashed_gradients", list)()  # a ring's
-    basic = attributes.get("optimizer", engine.optimizer)
-    masters = [group["params"] for group in getattr(basic, "param_groups", ())]
-    packed = quantized.tensors_of(engine.pipelined.model if hasattr(engine, "pipelined") else engine.module)
-    kinds = {
-        "parameters": [*(getattr(parameter, "ds_tensor", parameter) for parameter in parameters), packed],
-        "gathered_parameters": [parameter for parameter in parameters if hasattr(parameter, "ds_tensor")],
-        "gradients": [[tensor.grad for tensor in _tensors([parameters, masters]) if tensor.is_leaf], buffers],
-        "optimizer_state": [getattr(basic, "state", {}), list(attributes.values())],
-    }
+    kinds = engine.held_tensors() if hasattr(type(engine), "held_tensors") else _found_in(engine)
     counted: set[StorageKey] = set()
     held = {kind: Counter[str]() for kind in kinds}
     for kind, values in kinds.items():
@@ -40,6 +27,23 @@ def held_bytes(engine: Engine) -> dict[str, Counter[str]]:
             counted.update(new)
             held[kind] += Counter({tensor.device.type: sum(new.values())})
     return held
+
+
+def _found_in(engine: Engine) -> dict[str, list[Any]]:
+    """For an engine with one of DeepSpeed's optimizers."""
+    parameters = list(engine.module.parameters())
+    # The optimizers differ in everything but this: the names of their gradient buffers say what they are.
+    attributes = vars(engine.optimizer) if engine.optimizer is not None else {}
+    buffers = [value for name, value in attributes.items() if "grad" in name or "ipg" in name]
+    basic = attributes.get("optimizer", engine.optimizer)
+    masters = [group["params"] for group in getattr(basic, "param_groups", ())]
+    packed = quantized.tensors_of(engine.pipelined.model if hasattr(engine, "pipelined") else engine.module)
+    return {
+        "parameters": [*(getattr(parameter, "ds_tensor", parameter) for parameter in parameters), packed],
+        "gathered_parameters": [parameter for parameter in parameters if hasattr(parameter, "ds_tensor")],
+        "gradients": [[tensor.grad for tensor in _tensors([parameters, masters]) if tensor.is_leaf], buffers],
+        "optimizer_state": [getattr(basic, "state", {}), list(attributes.values())],
+    }
 
 
 def _tensors(values: Iterable[Any], depth: int = 5) -> Iterator[torch.Tensor]:
@@ -66,3 +70,5 @@ def release_cached_parameters(engine: Engine) -> None:
     """Local to the rank. The next forward or backward pass fetches what it needs again."""
     if (offload := offload_of(engine)) is not None:
         offload.partition_all_parameters()
+    elif hasattr(type(engine), "held_tensors"):
+        engine.empty_partition_cache()

@@ -44,12 +44,10 @@ def observe(engine: Engine, observer: Observer) -> None:
 
     patches.wrap(engine, _OPTIMIZER_STEP, optimizer_step)
     patches.wrap(engine, "destroy", destroy)
-    observe_calls(engine, engine, observer)
+    _observe_calls(engine, observer)
 
 
-def observe_calls(front: Engine, engine: Engine, observer: Observer) -> None:
-    """``front`` is what the script calls: ``engine`` itself, or the front of a ring."""
-
+def _observe_calls(engine: Engine, observer: Observer) -> None:
     def entry_point(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         observer.used()
         try:
@@ -59,9 +57,9 @@ def observe_calls(front: Engine, engine: Engine, observer: Observer) -> None:
             raise
 
     # Our own pipeline engine reports its errors itself, and a wrapper would hold its data for the whole step.
-    for name in (*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(front, name))):
-        patches_of(engine).wrap(front, name, entry_point)
-    vars(front)[_OBSERVER] = observer
+    for name in (*_ENTRY_POINTS, *(name for name in _PIPELINE_ENTRY_POINTS if _is_stock(engine, name))):
+        patches_of(engine).wrap(engine, name, entry_point)
+    vars(engine)[_OBSERVER] = observer
 
 
 def observer_of(engine: Engine) -> Any:

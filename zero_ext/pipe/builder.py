@@ -16,7 +16,6 @@ from zero_ext.pipe.budget.setting import flattening_on_host
 from zero_ext.pipe.engine import DualPipeVEngine, PipelineEngine, Verify
 from zero_ext.pipe.layer_list import pipelined
 from zero_ext.pipe.optim import placeholders, zero_init
-from zero_ext.plan.schedules import RING
 
 
 def in_place_of_stock(settings: PipelineSettings, verify: Verify) -> AbstractContextManager[None]:
@@ -56,6 +55,6 @@ def _build_engine(settings: PipelineSettings, verify: Verify, stock_classes: tup
     kind = customisations.engine_class(module, PipelineEngine, DualPipeVEngine if v_shaped else None, in_deepspeed)
     with flattening_on_host(settings):
         engine = kind(settings=settings, verify=verify, **arguments)
-    if settings.memory_budget is not None and engine.schedule_name != RING:  # whose front has a budget of its own
+    if settings.memory_budget is not None:
         engine.budget = MemoryBudget(engine, settings)
     return engine

@@ -95,7 +95,7 @@ class PipelineEngine(CheckpointMethods, stock.WithAnyZeroStage):
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         num_micro_batches, rest = divmod(train_batch_size, self.train_micro_batch_size_per_gpu() * self.dp_world_size)
-        if not rest and self.schedule_name != schedules.RING:  # which takes any number
+        if not rest:
             schedules.check_fit(self.schedule_name, self._wiring.placement, num_micro_batches)
         super().set_train_batch_size(train_batch_size)
 

@@ -5,13 +5,13 @@ import resource
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import comm
 from zero_ext.errors import ZeroExtError
 from zero_ext.pipe.protocol import SteppingEngine
 from zero_ext.pipe.runtime.clock import Activity
-from zero_ext.plan.schedules import RING
 
 _KINDS = {
     "busy": (Activity.FORWARD, Activity.BACKWARD, Activity.INPUT_BACKWARD, Activity.WEIGHT_BACKWARD),
@@ -30,12 +30,13 @@ def pipeline_stats(engine: SteppingEngine) -> list[dict[str, Any]]:
     Of a stage's replicas, the busiest gives the figures, since the others wait for it. In a ring, all that a rank
     does counts as one stage.
     """
-    if not hasattr(engine, "stages") or not hasattr(engine, "clock"):
+    ring_rows = getattr(type(engine), "stage_rows", None)
+    if not (ring_rows or (hasattr(engine, "stages") and hasattr(engine, "clock"))):
         raise ZeroExtError(
             f"pipeline_stats takes zero_ext's pipeline engine, not a {type(engine).__name__}. "
             "That is the first result of initialize(), or a Trainer's model_wrapped."
         )
-    rows = _gathered(_own_rows(engine), comm.world("pipeline_stats"))
+    rows = _gathered((ring_rows or _own_rows)(engine), comm.world("pipeline_stats"))
     busiest = {row["stage"]: row for row in sorted(rows, key=lambda row: row["busy_seconds"])}
     return [busiest[stage] for stage in sorted(busiest)]
 
@@ -46,24 +47,26 @@ def _gathered(rows: list[dict[str, Any]], group: comm.Group) -> list[dict[str, A
 
 def _own_rows(engine: SteppingEngine) -> list[dict[str, Any]]:
     seconds = engine.clock.seconds()
-    total, rows = sum(seconds.values()), []
-    layers_of = {stage.index: list(stage.layers) for stage in engine.stages}
-    if is_ring := engine.schedule_name == RING:
-        layers_of = {engine.stage_id: [layer for layers in layers_of.values() for layer in layers]}
-    for index, layers in layers_of.items():
-        row = {"stage": index, "rank": engine.global_rank, "layers": layers}
-        own = [(activity, spent) for (activity, stage), spent in seconds.items() if is_ring or stage == index]
-        for kind, activities in _KINDS.items():
-            row[f"{kind}_seconds"] = float(sum(spent for activity, spent in own if activity in activities))
-        rows.append(
-            {**row, "busy_share": row["busy_seconds"] / total if total else 0.0, "peak_bytes": _peak_bytes(engine)}
-        )
+    rows = []
+    for stage in engine.stages:
+        own = [(activity, spent) for (activity, index), spent in seconds.items() if index == stage.index]
+        rows.append(row_of(stage.index, list(stage.layers), own, sum(seconds.values()), engine.device))
     return rows
 
 
-def _peak_bytes(engine: SteppingEngine) -> int:
+def row_of(
+    stage: int, layers: list[int], seconds: list[tuple[Activity, float]], total: float, device: torch.device
+) -> dict[str, Any]:
+    """``total`` is the rank's whole step."""
+    row: dict[str, Any] = {"stage": stage, "rank": dist.get_rank(), "layers": layers}
+    for kind, activities in _KINDS.items():
+        row[f"{kind}_seconds"] = float(sum(spent for activity, spent in seconds if activity in activities))
+    return {**row, "busy_share": row["busy_seconds"] / total if total else 0.0, "peak_bytes": _peak_bytes(device)}
+
+
+def _peak_bytes(device: torch.device) -> int:
     """Active bytes include the buffers that NCCL still holds. On a CPU, the process's peak has to serve."""
-    if engine.device.type == "cpu":
+    if device.type == "cpu":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     accelerator = get_accelerator()
     return (accelerator.memory_stats() or {}).get("active_bytes.all.peak") or accelerator.max_memory_allocated()

@@ -189,7 +189,7 @@ SCHEDULES = {
     "v_half": Schedule(v_half, _V, needs_split_backward=True),
 }
 EVALUATION = "evaluation"
-RING = "ring"  # it has a placement of its own, and ring.py orders its passes
+RING = "ring"  # it has an engine of its own, in zero_ext.ring
 
 
 def schedules_for(placement: Placement) -> list[str]:
@@ -212,7 +212,7 @@ def placement_for(name: str, ranks: int, stages_per_rank: int = 2) -> Placement:
 def check_fit(name: str, placement: Placement, num_micro_batches: int) -> None:
     """Refuse, with the remedy, a schedule that does not fit the module or the number of micro-batches."""
     if name == RING:
-        raise ConfigError("The schedule ring needs a Transformers model and zero_ext.pipeline.stages, at initialize.")
+        raise ConfigError("The schedule ring needs a plain module and zero_ext.pipeline.stages, at initialize.")
     if name not in (fitting := schedules_for(placement)):
         raise ConfigError(
             f"The schedule {name} needs a {SCHEDULES[name].module}, and the model is a {SCHEDULES[fitting[0]].module}. "

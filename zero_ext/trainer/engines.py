@@ -11,6 +11,7 @@ import torch
 from zero_ext import activation, patching
 from zero_ext.config.source import SECTION, effective_settings
 from zero_ext.hf.budget import expect_batches_of
+from zero_ext.hf.entry import for_pooled_batches
 from zero_ext.memory.hook import release_memory
 from zero_ext.plan.schedules import RING
 from zero_ext.trainer import refusals
@@ -33,7 +34,7 @@ class Engines:
     @property
     def pools(self) -> bool:
         """Whether the ranks of a pipeline pool their batches. Under the ring, the parent's own steps run."""
-        schedule = self._settings.pipeline.schedule
+        schedule = RING if self._settings.pipeline.needs_ring else self._settings.pipeline.schedule
         return bool(self.stages) and (schedule != RING if schedule else not refusals.need_of_ring(self._trainer))
 
     def prepare(self, stock_prepare: Callable[..., Any], *objects: Any, **kwargs: Any) -> Any:
@@ -80,10 +81,10 @@ class Engines:
             if not self.pools:
                 return activation.initialize(config_params=config, **arguments)
             # The ranks of a pipeline pool their micro-batches, which keeps the global batch.
-            config["gradient_accumulation_steps"] *= self.stages
+            config["gradient_accumulation_steps"] *= self._settings.pipeline.stage_count
             expect_batches_of(arguments["model"], self._trainer.train_dataset, args.train_batch_size)
             # Samplers and collators may draw from the host's generator, which must stay the same on all ranks.
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=[]), for_pooled_batches():
                 results = activation.initialize(config_params=config, **arguments)
         results[0].measures_gradient_norm = True  # the Trainer logs it, with or without clipping
         return results

@@ -25,10 +25,6 @@ _PIN = object()
 _CLAIMS = ("_ds_z3_eager_fallback_owner", "_ds_z3_gathered_param_context_depth")
 
 
-class OwnShards(list[Any]):
-    """Tensors to gather among this rank's replicas alone, even if they are part of a ring's model."""
-
-
 def is_sharded(tensor: torch.Tensor) -> bool:
     return getattr(tensor, "ds_tensor", None) is not None
 

@@ -165,7 +165,7 @@ def test_in_bf16_a_device_holds_and_adds_a_small_share_of_the_model(tmp_path):
             with case(f"{kind}, {four_bits}"):
                 model, reference = pair(folder, four_bits, torch.bfloat16, r=2)
                 engines = []
-                made = allocations(lambda: engines.append(start(model, zero(3, **BF16))))  # noqa: B023
+                made = allocations(lambda: engines.append(start(model, zero(3, **BF16), move="activations")))  # noqa: B023
                 assert made.left < most_held * size, made.left / size
                 assert {tensor.device for tensor in quantized.tensors_of(model)} <= {device()}
                 losses = [[step(engines[0]) for _ in range(2)], [step_whole(reference) for _ in range(2)]]

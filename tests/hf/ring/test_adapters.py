@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 
-import zero_ext
 from tests.harness import on_ranks
 from tests.hf.pretrained import with_lora
 from tests.hf.ring.support import assert_trains_alike, own_batches, ring
@@ -48,14 +47,13 @@ def test_methods_that_are_not_plain_lora_train_alike():
 
 
 @on_ranks(2)
-def test_hooks_that_carry_a_batchs_values_are_refused():
-    with pytest.raises(zero_ext.ConfigError, match="activated LoRA"):
-        ring(activated_lora())
-    model, batch = ring(with_lora(llama())).module.eval(), own_batches()[0]
-    before = model(**batch).loss
-    with pytest.raises(zero_ext.ZeroExtError, match="adapter_names"):
-        model(**batch, adapter_names=["default", "__base__"])
-    assert model(**batch).loss == before
+def test_hooks_that_carry_a_batchs_values_run_on_its_caller():
+    assert_trains_alike(activated_lora, data=with_invocations)
+    models = [with_lora(llama(), init_lora_weights=False).eval() for _ in range(2)]
+    ring(models[0])
+    names = ["default", "__base__"][:: 1 - 2 * torch.distributed.get_rank()]
+    for options in ({}, {"adapter_names": names}, {}):
+        torch.testing.assert_close(*(model(**own_batches()[0], **options).loss for model in models))
 
 
 @on_ranks(2)

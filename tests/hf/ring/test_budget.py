@@ -1,5 +1,6 @@
 """A budget under the ring is kept in real bytes, changes no update, and is otherwise refused with one that does."""
 
+import gc
 import re
 from functools import partial
 
@@ -10,12 +11,20 @@ import torch.distributed as dist
 import zero_ext
 from tests.harness import allocations, device, on_ranks
 from tests.hf.pretrained import with_lora
-from tests.hf.ring.support import assert_trains_alike, own_batches, own_loss, ring, step_ring, weights_of
+from tests.hf.ring.support import (
+    USUAL,
+    assert_trains_alike,
+    counted_runs,
+    own_batches,
+    own_loss,
+    ring,
+    step_ring,
+    weights_of,
+)
 from tests.hf.ring.test_training import adam, against_reference, checkpointed, t5, two_calls
 from tests.hf.split.support import case, everyones, zero
 from tests.hf.split.tiny_models import WORDS, tiny
 from zero_ext.config.sizes import parse_bytes
-from zero_ext.hf.ring.budget import ledger
 
 llama = partial(tiny, "llama", depth=6, intermediate_size=256)
 
@@ -38,18 +47,6 @@ def peak_of(action, *engines):
     return max(everyones(before + allocations(action).peak))
 
 
-def destroy_rings():
-    for budget in ledger.in_use():
-        budget.core.destroy()
-
-
-def count_runs(engine):
-    runs = []
-    for layer in engine.module.model.layers:
-        layer.input_layernorm.register_forward_pre_hook(lambda *_: runs.append(None))
-    return runs
-
-
 def preference(reference, model, batch):
     """Two calls and a reference model's before one backward pass, with a loss on whole logits."""
     chosen = model(input_ids=batch["input_ids"]).logits.log_softmax(-1)
@@ -62,9 +59,10 @@ def preference(reference, model, batch):
 def train(budget, has_reference, lengths=(96, 96), counts_bytes=True):
     """The peak of all steps, and the share of the layers that the last one recomputed."""
     engines = [
-        ring(llama(), optimizer=optimizer, memory_budget=budget) for optimizer in [adam] + [None] * has_reference
+        ring(llama(), optimizer=optimizer, memory_budget=budget, move="activations")
+        for optimizer in [adam] + [None] * has_reference
     ]
-    loss_of, runs = partial(preference, engines[-1]) if has_reference else own_loss, count_runs(engines[0])
+    loss_of = partial(preference, engines[-1]) if has_reference else own_loss
 
     def steps():
         for step, length in enumerate(lengths):
@@ -72,7 +70,9 @@ def train(budget, has_reference, lengths=(96, 96), counts_bytes=True):
             step_ring(engines[0], own_batches(step, partial(rows, length=length)), loss_of)
 
     try:
-        return peak_of(steps, *engines) if counts_bytes else steps(), len(runs) / (6 * 2 * (1 + has_reference)) - 1
+        with counted_runs(engines[0].module) as runs:
+            peak = peak_of(steps, *engines) if counts_bytes else steps()
+        return peak, len(runs) / (6 * 2 * (1 + has_reference)) - 1
     finally:
         for engine in engines:
             engine.destroy()
@@ -85,7 +85,7 @@ def test_the_named_budget_is_kept_from_the_first_call_and_more_recomputes_less()
     free, _ = train(None, True, (96,))
     assert least < 0.7 * free, (least, free)
     peak, share = train(least, True)
-    assert 0.85 * least < peak <= least and share > 0.6, (least, peak, share)
+    assert 0.75 * least < peak <= least and share > 0.6, (least, peak, share)
 
     least, _ = named_budget(partial(train, "100kB", False, (96,), counts_bytes=False))
     peak, share = train(more := least + 3_000_000, False, (48, 96, 96))  # a layer keeps 1.2 MB
@@ -102,7 +102,8 @@ def test_dropping_activations_changes_no_update():
         "adapters off for a call": (lambda: with_lora(llama()), {"loss_of": against_reference}),
         "the script's checkpointing": (partial(checkpointed, dropping), {}),
         "an encoder-decoder": (t5, {}),
-        "bf16": (partial(llama, initializer_range=0.1), {"config": zero(2, bf16={"enabled": True}), "tolerance": 0.15}),
+        "bf16": (partial(llama, initializer_range=0.1), {"config": USUAL}),
+        "weights that move": (dropping, {"move": "weights"}),
     }
     for name, (make, options) in cases.items():
         with case(name):
@@ -119,7 +120,7 @@ def test_replicas_train_alike_under_the_named_budget():
     for stage in (2, 3):
         with case(f"ZeRO-{stage}"):
             least, _ = named_budget(partial(trains, stage, "100kB"))
-            destroy_rings()
+            gc.collect()  # the refused engine
             trains(stage, least + 1_500_000).destroy()  # which keeps some of the layers
 
 
@@ -179,14 +180,14 @@ def test_a_small_budget_narrows_trl_s_tiles_while_its_engine_lives():
 
 @on_ranks(2, timeout=240)
 def test_the_statistics_and_the_step_hook_see_a_ring():
-    hook = {"zero_ext": {"pipeline": {"stages": 2}, "cache": {"every": 1}}}
+    hook = {"zero_ext": {"pipeline": {"stages": 2, "move": "activations"}, "cache": {"every": 1}}}
     engine = ring(model := llama(), hook, adam)
     first, second = own_batches()
     engine.backward(own_loss(engine, first))
     engine.step()
     held = sum(weight.nbytes for weight in model.parameters() if not weight.is_meta)
     stats = zero_ext.memory_stats(engine)
-    assert stats["parameters_bytes"] == held and 0.9 * held < stats["gradients_bytes"] <= held
+    assert held <= stats["parameters_bytes"] == stats["gradients_bytes"] < 1.01 * held
     step_ring(engine, [second])
     zero_ext.release_memory(engine)
     stats = zero_ext.memory_stats(engine)

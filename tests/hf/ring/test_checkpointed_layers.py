@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from tests.harness import on_ranks
 from tests.hf.pretrained import with_lora
-from tests.hf.ring.support import assert_trains_alike, own_batches
+from tests.hf.ring.support import assert_trains_alike, counted_runs, own_batches
 from tests.hf.ring.test_training import checkpointed, llama, two_calls
 from tests.hf.split.support import case
 
@@ -24,8 +24,7 @@ def test_each_layer_is_recomputed_on_its_owner_alone():
     }
     for name, (make, options) in cases.items():
         with case(name):
-            engine, runs = assert_trains_alike(make, **options), Counter()
-            for number, layer in enumerate(engine.module.get_decoder().layers):
-                layer.input_layernorm.register_forward_pre_hook(lambda *_, runs=runs, n=number: runs.update([n]))
-            engine.backward(engine(**own_batches()[0]).loss)
-            assert runs == dict.fromkeys(range(dist.get_rank(), 4, 2), 2 * dist.get_world_size())
+            engine = assert_trains_alike(make, move="activations", **options)
+            with counted_runs(engine.module) as runs:
+                engine.backward(engine(**own_batches()[0]).loss)
+            assert Counter(runs) == dict.fromkeys(range(dist.get_rank(), 4, 2), 2 * dist.get_world_size())

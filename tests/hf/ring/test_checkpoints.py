@@ -12,7 +12,7 @@ from tests.harness import on_ranks
 from tests.hf import test_trainer
 from tests.hf.pretrained import build, in_files, stored, with_lora
 from tests.hf.ring.support import ACCUMULATION, config_for, own_batches, ring
-from tests.hf.split.support import case, everyones, zero
+from tests.hf.split.support import case, zero
 from tests.hf.split.tiny_models import micro_batches, tiny
 from zero_ext import hf
 from zero_ext.checkpoint.export import export
@@ -121,15 +121,13 @@ def test_every_way_of_saving_gives_the_whole_model(tmp_path):
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
         engine, folder = ring(model := tied(), config, adam), tmp_path / name
         train(engine, 0)
-        held = {key: value for key, value in model.state_dict(keep_vars=True).items() if not value.is_meta}
-        with zero_ext.GatheredParameters(held):
-            shares = everyones({key: value.detach().cpu().clone() for key, value in held.items()})
-        expected = {key: value for share in shares for key, value in share.items()}
+        with zero_ext.GatheredParameters(model):
+            expected = {key: value.cpu().clone() for key, value in model.state_dict().items()}
         assert expected.keys() == tied().state_dict().keys()
         engine.save_16bit_model(folder)
         engine.save_checkpoint(folder)
         hf.save_pretrained(engine, folder / "streamed")
-        with pytest.raises(zero_ext.CheckpointError, match="custom_load_fn and"):
+        with pytest.raises(zero_ext.CheckpointError, match="your custom_load_fn"):
             engine.load_checkpoint(folder, custom_load_fn=print)
         (frozen := ring(scrambled(tied), config, optimizer=None)).load_checkpoint(folder)
         torch.testing.assert_close(whole(frozen), whole(engine), rtol=0, atol=0)

@@ -78,11 +78,9 @@ def test_a_gather_reads_and_writes_all_layers_or_is_refused(tmp_path):
             pass
     with pytest.raises(zero_ext.ZeroExtError, match="iter_weights"):
         zero_ext.iter_gathered(model)
-    with pytest.raises(zero_ext.ZeroExtError, match="would lack the weights"):
-        model.state_dict()
+    before = gathered(model)
     engine.destroy()
-    with pytest.raises(zero_ext.ZeroExtError, match="has been destroyed"):
-        gathered(model)
+    same(gathered(model), before)
 
 
 @on_ranks(4, timeout=240)
@@ -113,7 +111,15 @@ class StandInClient:
             assert (name, shape) == (given, list(weight.shape))
             self.post(safetensors.torch.save({name: weight.cpu()})).close()
 
-    init_communicator = reset_prefix_cache = lambda *_, **__: None
+    def get_server_info(self):
+        return {"lora_config": None}
+
+    _check_weight_transfer = init_communicator = reset_prefix_cache = reset_encoder_cache = lambda *_, **__: None
+
+
+def has_older_vllm(min_version="0", **_):
+    """From 0.33 on, vLLM's own code sends the weights that TRL yields."""
+    return min_version < "0.33"
 
 
 def synced(model):
@@ -123,7 +129,7 @@ def synced(model):
     accelerator = SimpleNamespace(
         state=state, is_main_process=dist.get_rank() == 0, device=device(), wait_for_everyone=dist.barrier
     )
-    stand_ins = mock.patch.multiple(vllm_generation, VLLMClient=StandInClient, is_vllm_available=lambda **_: True)
+    stand_ins = mock.patch.multiple(vllm_generation, VLLMClient=StandInClient, is_vllm_available=has_older_vllm)
     with http.server.HTTPServer(("127.0.0.1", 0), StandInServer) as server, stand_ins:
         server.weights, url = {}, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -134,7 +140,7 @@ def synced(model):
 
 @on_ranks(2, timeout=240)
 def test_trl_sends_the_server_what_it_would_send_of_a_whole_model():
-    client = pytest.importorskip("trl.generation.vllm_generation").VLLMClient
+    pytest.importorskip("trl.generation.vllm_generation")
     models = {
         "tied": tied,
         "LoRA": lambda: with_lora(tiny("llama"), init_lora_weights=False, modules_to_save=["lm_head"]),
@@ -146,8 +152,6 @@ def test_trl_sends_the_server_what_it_would_send_of_a_whole_model():
             (whole := make()).load_state_dict(gathered(model), strict=False)
             torch.testing.assert_close(received := synced(model), synced(whole))
             assert len(received) >= (38 if dist.get_rank() == 0 else 0)
-    with pytest.raises(zero_ext.ZeroExtError, match="has not gathered it"):
-        client.update_named_param(None, name := absent(model)[0], model.get_parameter(name).data)
 
 
 @pytest.mark.any_device

@@ -1,6 +1,7 @@
 """Each rank gets the tokens that the whole model gives for its own prompts, length and seed."""
 
 import copy
+import gc
 from functools import partial
 
 import pytest
@@ -11,11 +12,12 @@ import transformers
 import zero_ext
 from tests.harness import Storages, device, on_ranks
 from tests.hf.pretrained import with_lora
-from tests.hf.ring.support import own_batches, ring
+from tests.hf.ring.support import counted_runs, own_batches, ring
 from tests.hf.ring.test_training import recurrent_gemma, t5
 from tests.hf.split.support import case, zero
 from tests.hf.split.test_architectures import VARIED, llava, with_images
 from tests.hf.split.tiny_models import tiny
+from zero_ext.patching import overridden
 
 llama = partial(tiny, "llama", initializer_range=0.3)
 
@@ -35,8 +37,8 @@ def generated(model, inputs=None, **options):
     return outputs.sequences, outputs.scores
 
 
-def pair(make, config=None):
-    return ring(make(), config, optimizer=None).module.eval(), make().to(device()).eval()
+def pair(make, config=None, **pipeline):
+    return ring(make(), config or zero(3), optimizer=None, **pipeline).module.eval(), make().to(device()).eval()
 
 
 def assert_same(models, *arguments, **options):
@@ -69,6 +71,8 @@ def test_every_way_of_decoding():
     for model, stream in zip(models, streams, strict=True):
         generated(model, streamer=stream)
     torch.testing.assert_close(*streams)
+
+    assert_same(pair(llama, move="weights"), num_beams=2)
 
     with torch.no_grad():  # a loop of the script's own
         ids = prompts()["input_ids"]
@@ -124,7 +128,7 @@ def test_replicas_that_finish_at_different_times():
 @on_ranks(2)
 def test_the_cache_is_freed_and_no_rank_waits_for_ever():
     (model, whole), rank = pair(llama), dist.get_rank()
-    inputs, calls = prompts(), []
+    inputs = prompts()
     options = {"max_new_tokens": 20, "eos_token_id": None, "pad_token_id": 0}
 
     def fail_late(ids, scores):
@@ -132,13 +136,15 @@ def test_the_cache_is_freed_and_no_rank_waits_for_ever():
             raise ValueError("on purpose")
         return scores
 
-    keys = Storages()
+    gc.disable()
+    keys, stock = Storages(), transformers.DynamicLayer.update
 
-    def watch(module, args, kwargs, output):
-        cache = next(value for value in kwargs.values() if isinstance(value, transformers.Cache))
-        keys.watch(cache.layers[module.layer_idx].keys)
+    def update(layer, *args, **kwargs):
+        result = stock(layer, *args, **kwargs)
+        keys.watch(layer.keys)
+        return result
 
-    with model.model.layers[rank].self_attn.register_forward_hook(watch, with_kwargs=True):
+    with overridden(transformers.DynamicLayer, update=update):
         kept = model.generate(**inputs, **options, return_dict_in_generate=True)
         assert keys.live_bytes() > 0
         del kept
@@ -147,14 +153,16 @@ def test_the_cache_is_freed_and_no_rank_waits_for_ever():
         with pytest.raises(ValueError if rank else zero_ext.PipelineStepError, match="on purpose"):
             model.generate(**inputs, **options, logits_processor=transformers.LogitsProcessorList([fail_late]))
         assert keys.live_bytes() == 0
+    with pytest.raises(zero_ext.ZeroExtError, match="generate_batch"):
+        model.generate_batch([[4, 5]])
     with pytest.raises(zero_ext.ZeroExtError, match="cache_implementation='offloaded' does not work"):
         model.generate(**inputs, cache_implementation="offloaded" if rank else None)
 
     # Rank 1 has no prompt. Its layers run once for each of rank 0's tokens, and it makes no pass of its own.
-    model.model.layers[rank].mlp.register_forward_hook(lambda *_: calls.append(None))
     mine = {key: value[: 2 - 2 * rank] for key, value in inputs.items()}
-    tokens = model.generate(**mine, **options)
-    assert len(calls) == 20
+    with counted_runs(model) as runs:
+        tokens = model.generate(**mine, **options)
+    assert runs == [rank, rank + 2] * 20
     assert len(tokens) == 0 if rank else torch.equal(tokens, whole.generate(**mine, **options))
 
 

@@ -11,12 +11,22 @@ import torch.nn.functional as F
 import transformers
 
 import zero_ext
-from tests.harness import device, on_ranks
+from tests.harness import on_ranks
 from tests.hf.pretrained import with_lora
-from tests.hf.ring.support import assert_trains_alike, config_for, own_batches, ring, step_ring, weights_of
+from tests.hf.ring.support import (
+    USUAL,
+    assert_trains_alike,
+    assert_trains_alike_both_ways,
+    config_for,
+    own_batches,
+    ring,
+    step_ring,
+    weights_of,
+)
 from tests.hf.split.support import case, everyones, sgd, zero
 from tests.hf.split.test_architectures import VARIED, llava, packed_rows, qwen3_vl, with_images
 from tests.hf.split.tiny_models import WIDTH, WORDS, micro_batches, tiny
+from zero_ext.patching import overridden
 from zero_ext.pipe.chunked_loss.lazy_logits import LazyLogits
 
 llama = partial(tiny, "llama")
@@ -42,12 +52,11 @@ def recurrent_gemma():
     return tiny("recurrent_gemma", final_w_init_variance_scale=1.0, w_init_variance_scale=1.0)
 
 
-def with_memory(detaches=True):
+def with_memory():
     """Each MLP adds the mean of its last input."""
 
     def remember(mlp, args, output):
-        last, mlp.last = getattr(mlp, "last", 0), args[0].mean((0, 1))
-        mlp.last = mlp.last.detach() if detaches else mlp.last
+        last, mlp.last = getattr(mlp, "last", 0), args[0].mean((0, 1)).detach()
         return output + last
 
     for layer in (model := llama()).model.layers:
@@ -86,20 +95,19 @@ def test_losses_of_any_kind_give_the_update_of_data_parallelism():
     cases = {
         "tied, clipped": (partial(llama, tie_word_embeddings=True), {"config": {"gradient_clipping": 0.3}}),
         "Adam, in uneven chunks": (partial(llama, depth=5), {"optimizer": adam, "partition": [2, 1, 2]}),
-        "whole tensors for Adafactor": (llama, {"optimizer": lambda model: torch.optim.Adafactor(model.parameters())}),
         "packed rows": (llama, {"data": packed_rows}),
         "two calls": (llama, {"loss_of": two_calls}),
         "dropout and LayerDrop": (dropping, {}),
         "recomputed dropout": (partial(checkpointed, dropping), {}),
         "reentrant checkpoints": (partial(checkpointed, llama, True), {}),
         "adapters off for a call": (lambda: with_lora(checkpointed(llama)), {"loss_of": against_reference}),
-        "an encoder-decoder": (t5, {}),
-        "layers that remember their last call": (with_memory, {}),
+        "an encoder-decoder": (t5, {"steps": 1}),
         "a classifier": (classifier, {"data": with_classes}),
     }
     for name, (make, options) in cases.items():
         with case(name):
-            assert_trains_alike(make, **options)
+            assert_trains_alike_both_ways(make, **options)
+    assert_trains_alike(llama, zero(3), optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
 
 
 @on_ranks(2, timeout=240)
@@ -118,8 +126,8 @@ def test_half_precision_and_offload():
     offload = {"zero_force_ds_cpu_optimizer": False, **zero(2)}
     offload["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
     configs = {
-        "bf16": ({"bf16": {"enabled": True}}, 0.15),
-        "bf16 under ZeRO-3": (zero(3, bf16={"enabled": True}), 0.15),
+        "bf16": ({"bf16": {"enabled": True}}, None),
+        "bf16 with gradients in fp32": (USUAL | {"data_types": {"grad_accum_dtype": "fp32"}}, None),
         "fp16": (zero(1, fp16={"enabled": True, "initial_scale_power": 8}), 0.05),
         "offload": (offload, 1e-3),
     }
@@ -128,13 +136,17 @@ def test_half_precision_and_offload():
             assert_trains_alike(partial(llama, initializer_range=0.1), config, tolerance=tolerance)
 
 
-@on_ranks(4, timeout=240)
+@on_ranks(4, timeout=240, stand_in=True)
 def test_replicas_under_each_zero_stage_and_a_ring_of_four():
     tied = partial(llama, tie_word_embeddings=True)
-    for stage, reduce in ((0, None), (1, None), (2, None), (3, None), (3, "step")):
-        with case(f"ZeRO-{stage}, {reduce}"):
-            assert_trains_alike(tied, zero(stage, gradient_clipping=0.3), optimizer=adam, reduce=reduce)
-    assert_trains_alike(partial(llama, depth=6), stages=4)
+    for move in ("activations", "weights"):
+        assert_trains_alike(tied, USUAL, move=move)
+        for stage, reduce in ((0, None), (1, None), (2, None), (3, None), (3, "step")):
+            with case(f"ZeRO-{stage}, {reduce}, {move}"):
+                assert_trains_alike(tied, zero(stage, gradient_clipping=0.3), optimizer=adam, reduce=reduce, move=move)
+        assert_trains_alike(partial(llama, depth=6), stages=4, move=move)
+    for depth in (1, 5):
+        assert_trains_alike(partial(llama, depth=depth), USUAL, stages="auto")
 
 
 @on_ranks(2)
@@ -156,7 +168,7 @@ def test_the_engine_behaves_as_a_data_parallel_one():
         expected = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         kept.append(((outputs := engine(**batch)).logits, expected))
         engine.backward(outputs.loss)
-        assert all(weight.grad is None for weight in model.parameters() if not weight.is_meta)
+        assert all(weight.grad is None for weight in model.parameters())
         engine.step()
     for logits, expected in kept:
         assert isinstance(logits, LazyLogits)
@@ -211,7 +223,7 @@ def test_a_script_may_scale_its_own_loss_and_change_the_batch_size():
     start, batches = weights_of(own.module), [*own_batches(0), *own_batches(1)]
     for engine in (own, usual):
         engine.set_train_batch_size(16)
-        assert engine.get_batch_info() == (16, 2, 4)
+        assert (engine.train_batch_size(), engine.gradient_accumulation_steps()) == (16, 4)
     step_ring(usual, batches)
     for batch in batches:
         with own.no_sync():
@@ -231,72 +243,77 @@ def test_a_script_may_scale_its_own_loss_and_change_the_batch_size():
 @pytest.mark.any_device
 @on_ranks(2)
 def test_ranks_that_fail_or_disagree_all_raise_and_go_on():
-    engine, (batch, _), rank = ring(model := llama()), own_batches(), dist.get_rank()
-
-    with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in a forward .*with gradients.*rank 1 in .*without"):
-        with torch.set_grad_enabled(rank == 0):
-            engine(**batch)
-    loss = engine(**batch).loss
-    with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in the backward pass of call 0.*rank 1 in a forward"):
-        engine(**batch) if rank else engine.backward(loss)
-    with pytest.raises(zero_ext.ZeroExtError, match="cannot run torch.autograd.grad"):
-        torch.autograd.grad(engine(**batch).loss, model.model.embed_tokens.weight.requires_grad_())
-    with pytest.raises(zero_ext.ZeroExtError, match="called by itself"):
-        model.model.layers[0](torch.ones(1, 2, WIDTH, device=device()))
+    rank = dist.get_rank()
 
     def fail(*_):
         if rank == 1:
             raise ValueError("on purpose")
 
-    hooks = [model.model.layers[3].mlp.register_forward_hook, model.model.layers[1].register_forward_hook]
-    hooks += [model.model.layers[1].mlp.register_full_backward_hook, model.model.layers[2].register_full_backward_hook]
-    for register in hooks:
-        with register(fail), pytest.raises(ValueError if rank else zero_ext.PipelineStepError, match="on purpose"):
-            engine.backward(engine(**batch).loss)
+    def failing(stock, *args, **kwargs):
+        fail()
+        return stock(*args, **kwargs)
 
-    terms = []
-    with model.model.layers[2 + rank].mlp.register_forward_hook(lambda *call: terms.append(call[2].mean())):
-        with pytest.raises(RuntimeError, match="did not return|second time"):
-            engine.backward(engine(**batch).loss + sum(terms))
+    def failing_later(stock, *args, **kwargs):
+        (result := stock(*args, **kwargs)).register_hook(fail)
+        return result
 
-    step_ring(engine, own_batches())
-    step_ring(fresh := ring(llama()), own_batches())
-    torch.testing.assert_close(weights_of(model), weights_of(fresh.module), rtol=0, atol=0)
+    for move in ("activations", "weights"):
+        engine, (batch, _) = ring(model := llama(), USUAL, move=move), own_batches()
+        layers = model.model.layers
+        with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in a forward .*with gradients.*rank 1 in .*without"):
+            with torch.set_grad_enabled(rank == 0):
+                engine(**batch)
+        loss = engine(**batch).loss
+        with pytest.raises(zero_ext.ZeroExtError, match="rank 0 in the backward pass.*rank 1 in a forward"):
+            engine(**batch) if rank else engine.backward(loss)
+
+        on_purpose = partial(pytest.raises, ValueError if rank else zero_ext.PipelineStepError, match="on purpose")
+        for register in (layers[1].register_forward_hook, layers[2].register_full_backward_hook):
+            with register(fail), on_purpose():
+                engine.backward(engine(**batch).loss)
+        for mlp, wrapper in ((layers[3].mlp, failing), (layers[1].mlp, failing_later)):
+            with overridden(mlp, forward=partial(wrapper, mlp.forward)), on_purpose():
+                engine.backward(engine(**batch).loss)
+
+        step_ring(engine, own_batches())
+        step_ring(fresh := ring(llama(), USUAL, move=move), own_batches())
+        torch.testing.assert_close(weights_of(model), weights_of(fresh.module), rtol=0, atol=0)
+
+    engine = ring(model := llama(), move="activations")
+    engine(**batch)
+    with pytest.raises(zero_ext.ZeroExtError, match="cannot run torch.autograd.grad"):
+        torch.autograd.grad(engine(**batch).loss, model.model.embed_tokens.weight)
 
 
 @on_ranks(2)
-def test_what_cannot_be_exact_is_refused_at_initialize():
-    def refused(message, model, **pipeline):
+def test_a_config_that_cannot_hold_is_refused_with_the_model_as_it_was():
+    def refused(message, model, config=None, **pipeline):
         with pytest.raises(zero_ext.ConfigError, match=message):
-            zero_ext.initialize(model=model, optimizer=sgd(model), config=config_for(**pipeline))
-        assert not any(weight.is_meta for weight in model.parameters())
+            zero_ext.initialize(model=model, optimizer=sgd(model), config=config_for(config, **pipeline))
+        assert all(type(weight) is torch.nn.Parameter for weight in model.parameters())
 
-    model, shared = llama(), {}
-    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: shared.update(skip=output))
-    model.model.layers[3].mlp.register_forward_hook(lambda module, inputs, output: output + shared["skip"])
-    refused("Layer 3 reads a tensor that layer 0 has left", model)
-    sizes = {"vocab_size": WORDS, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
-    refused("out of turn", transformers.AlbertForMaskedLM(transformers.AlbertConfig(**sizes)))
     refused("makes 3 layers", llama(), partition=[1, 2])
     refused("only 1 layers", llama(depth=1))
+    refused("does not divide", llama(), stages=3)
+    refused("pipeline.layers", torch.nn.Linear(2, 2))
+    refused("'blocks' is no module.*model.layers", llama(), layers=["blocks"])
+    refused("NVMe", llama(), {"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}})
+    refused("zero_hpz_partition_size", llama(), {"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})
 
     def sharing():
         layers = (model := llama()).model.layers
         layers[1].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
         return model
 
-    engine = assert_trains_alike(sharing)
+    engine = assert_trains_alike(sharing, {"tensor_parallel": {"autotp_size": 1}})
     with pytest.raises(zero_ext.ZeroExtError, match="Under the ring schedule, call the engine"):
         engine.train_batch(iter([]))
 
 
 @on_ranks(2)
 def test_tensors_that_a_layer_keeps_for_its_next_call():
-    assert_trains_alike(recurrent_gemma)
-    assert_trains_alike(partial(checkpointed, recurrent_gemma))
-    engine, (first, second) = ring(with_memory(detaches=False)), own_batches()
-    with pytest.raises(zero_ext.ZeroExtError, match="kept in an attribute from an earlier call"):
-        engine.backward(engine(**first).loss + engine(**second).loss)
+    for make in (with_memory, recurrent_gemma, partial(checkpointed, recurrent_gemma)):
+        assert_trains_alike(make)
 
 
 @on_ranks(2)

@@ -36,19 +36,15 @@ def its_loss(model, batch):
 def test_a_wrapped_model_trains_saves_and_resumes(tmp_path):
     for make in (lambda: WithValueHead(checkpointed(llama)), lambda: WithValueHead(with_lora(llama()))):
         engine = assert_trains_alike(make, loss_of=its_loss)
-        trained = {name: weight for held in everyones(weights_of(engine.module)) for name, weight in held.items()}
+        trained = weights_of(engine.module)
         torch.testing.assert_close(everyones(engine._zero3_consolidated_16bit_state_dict())[0], trained)
 
         engine.save_checkpoint(tmp_path)
         (resumed := ring(make())).load_checkpoint(tmp_path)
         assert step_ring(resumed, own_batches(), its_loss) == step_ring(engine, own_batches(), its_loss)
 
-        with pytest.raises(zero_ext.ZeroExtError, match="would lack the weights"):
-            engine.module.body.save_pretrained(tmp_path / "part")
         with pytest.raises(zero_ext.ZeroExtError, match="WithValueHead is neither"):
             hf.save_pretrained(engine, tmp_path / "headless")
 
     with pytest.raises(zero_ext.ConfigError, match="only the ring"):
-        split(WithValueHead(llama()))
-    with pytest.raises(zero_ext.ConfigError, match="the model is a ModuleList"):
-        ring(nn.ModuleList([llama(), llama()]))
+        split(WithValueHead(llama()), schedule="1f1b")

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from zero_ext.checkpoint.saved import records
 from zero_ext.checkpoint.saved.files import Files
 from zero_ext.checkpoint.saved.names import SLICE
 from zero_ext.checkpoint.saved.optimizer import Fragment, SavedOptimizer, Storage
+from zero_ext.checkpoint.saved.ring import SavedRing
 from zero_ext.checkpoint.saved.stage import SavedStage
 from zero_ext.checkpoint.saved.tensors import SavedTensor
 
@@ -18,7 +20,7 @@ class SavedCheckpoint:
 
     def __init__(self, files: Files, label: int = 0, replica: int = 0) -> None:
         self.files = files
-        self.stage = functools.cache(lambda label: SavedStage(files, label, replica))
+        self.stage = functools.cache(lambda label: _stage(files, label, replica))
         has_own = files.matching(rf"(zero_pp_rank_\d+_)?mp_rank_{label:02d}_model_states\.pt")
         first: SavedStage = self.stage(label if has_own else 0)
         self.stage_count: int = first.header.get("mp_world_size", 1)
@@ -44,6 +46,11 @@ class SavedCheckpoint:
             return list(map(self.stage, range(tensor_rank, self.stage_count, self.slices)))
         stages = map(self.stage, range(self.stage_count))
         return [stage for stage in stages if stage.index["tensor_parallel"][0] == tensor_rank]
+
+
+def _stage(files: Files, label: int, replica: int) -> SavedStage:
+    stage = SavedStage(files, label, replica)
+    return SavedRing(files, label, replica) if records.RING_INDEX in stage.header else stage
 
 
 class Trained(NamedTuple):
@@ -111,7 +118,7 @@ class SavedModel:
 
     def names(self) -> list[str]:
         """Of all weights and buffers, with the trained parameters that only ZeRO's shards hold."""
-        groups = (group for stage in self.stages for group in _sharded_names(stage))
+        groups = (group for stage in self.stages for group in stage.sharded_names())
         names = dict.fromkeys(name for name in (*self.values, *self._frozen, *groups) if not SLICE.fullmatch(name))
         return [*names, *(alias for alias, first in self._first_names.items() if first in names and alias not in names)]
 
@@ -154,10 +161,6 @@ class SavedModel:
         name = match["whole"] if (match := SLICE.fullmatch(found.name)) else found.name
         shape = found.stage.shapes.get(name, getattr(self.values.get(name), "shape", ()))
         return SavedTensor(tuple(shape) if math.prod(shape) == found.size else (found.size,), pieces)
-
-
-def _sharded_names(stage: SavedStage) -> Iterable[str]:
-    return () if stage.module_state() and not stage.is_zero3 else stage.shapes
 
 
 def _trained_in(stage: SavedStage, name: str) -> Trained | None:

@@ -6,15 +6,11 @@ from collections.abc import Mapping, Sequence
 # The parameter that lets a pipeline stage with nothing to train have an optimizer. It is no part of the model.
 PLACEHOLDER = "frozen_stage_placeholder"
 EXPERT = re.compile(r"(?P<layer>.*deepspeed_moe\.experts\.deepspeed_experts\.)(?P<number>\d+)(?P<rest>\..*)")
-# A ring's optimizer holds these elements of a flattened weight, which the checkpoint also has whole.
+# In a ring's checkpoint without a ring index, the optimizer holds these elements of a flattened weight.
 SLICE = re.compile(r"(?P<whole>.*)\[(?P<start>\d+):(?P<stop>\d+)\]")
 
 # For a submodule's own name, its names in the whole model. A tied layer has one for each of its uses on the rank.
 LayerNames = Mapping[str, Sequence[str]]
-
-
-def slice_name(name: str, start: int, stop: int) -> str:
-    return f"{name}[{start}:{stop}]"
 
 
 def whole_model_names(name: str | None, layer_names: LayerNames) -> list[str]:

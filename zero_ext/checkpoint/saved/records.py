@@ -9,7 +9,10 @@ PARAMETER_INDEX = "pipeline_parameter_index"
 # "tensor_parallel" is [rank, size]. "layer_names" gives the names by which a submodule is known in every layout,
 # where they differ from its own. "weights" holds what belongs to no layer, and so to no layer file.
 STAGE_INDEX = "pipeline_stage_index"
-KEYS = (PARAMETER_INDEX, STAGE_INDEX)
+# A ring's ranks hold unequal parts. "parts" has each weight's [rank, start, stop] for every rank that has saved some of
+# it, "pieces" its [group, number] in the optimizer, and "values" the rank whose file has each quantized tensor.
+RING_INDEX = "ring_index"
+KEYS = (PARAMETER_INDEX, STAGE_INDEX, RING_INDEX)
 VERSION = 1
 
 

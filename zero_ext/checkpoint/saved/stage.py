@@ -1,7 +1,7 @@
 """One model-parallel rank's header, and the weights that go with it."""
 
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -52,6 +52,10 @@ class SavedStage:
         """Those of the trained parameters. Only ZeRO records them."""
         groups = self.header.get("param_shapes") or ()
         return {name: shape for group in groups for own, shape in group.items() for name in self.names_of(own)}
+
+    def sharded_names(self) -> Iterable[str]:
+        """Of the trained parameters that only ZeRO's shards hold."""
+        return () if self.module_state() and not self.is_zero3 else self.shapes
 
     def own_names(self) -> list[str]:
         """Of all parameters that the stage lists, as it named them itself."""

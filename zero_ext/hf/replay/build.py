@@ -29,10 +29,13 @@ def split_arguments(
     A model that is refused is left as it was.
     """
     model, optimizer, device = arguments["model"], arguments.get("optimizer"), comm.accelerator_device()
-    replicas = dist.get_world_size() // (settings.stages or 1)
+    replicas = dist.get_world_size() // settings.stage_count
     with checks.together():
         checks.check_arguments(arguments, settings)
-        parsed, split = checks.parse(config, replicas), earlier.take_back(model, settings.stages, settings.partition)
+        parsed, split = (
+            checks.parse(config, replicas),
+            earlier.take_back(model, settings.stage_count, settings.partition),
+        )
         shards = SetAsideShards(model)
     dtype = stock.engine_dtype(parsed)
     with shards:
@@ -65,7 +68,7 @@ def split_arguments(
 
 
 def _check_depth(layers: int, settings: PipelineSettings) -> None:
-    stages = placement_for(settings.schedule or "1f1b", settings.stages or 1).stages
+    stages = placement_for(settings.schedule or "1f1b", settings.stage_count).stages
     if settings.partition is None and stages > layers:
         raise ConfigError(
             f"The pipeline has {stages} stages on its {settings.stages} ranks, and the model has only {layers} layers. "

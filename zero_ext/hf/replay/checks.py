@@ -27,9 +27,9 @@ def together() -> AbstractContextManager[None]:
     return comm.Failures(comm.world("splitting the model"), "Splitting the model").together()
 
 
-def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is_ring: bool = False) -> None:
+def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings) -> None:
     model = arguments["model"]
-    if within(model) is not model and not is_ring:
+    if within(model) is not model:
         raise ConfigError(
             f"The model is a {type(model).__name__} around a Transformers model, which only the ring splits. "
             'Set "schedule": "ring" in zero_ext.pipeline, or pass the Transformers model itself.'
@@ -40,7 +40,7 @@ def check_arguments(arguments: Mapping[str, Any], settings: PipelineSettings, is
             f"{type(model).__name__}. Pass that model itself, or build a PipelineModule and remove the key."
         )
     _check_quantization(model)
-    if dist.get_world_size() % (settings.stages or 1):
+    if dist.get_world_size() % settings.stage_count:
         raise ConfigError(
             f"zero_ext.pipeline.stages is {settings.stages}, which does not divide the job's "
             f"{dist.get_world_size()} ranks. Choose a number that does."

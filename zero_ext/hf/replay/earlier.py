@@ -7,7 +7,7 @@ from torch import nn
 
 from zero_ext.engine_view import Engine
 from zero_ext.errors import ConfigError
-from zero_ext.plan.schedules import RING, Placement
+from zero_ext.plan.schedules import Placement
 
 _SPLIT = "_zero_ext_split"
 _engines: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Engine]] = weakref.WeakKeyDictionary()
@@ -33,14 +33,11 @@ def was_split(model: nn.Module) -> bool:
     return _SPLIT in vars(model)
 
 
-def take_back(
-    model: nn.Module, stages: int | None, partition: tuple[int, ...] | None, is_ring: bool = False
-) -> Split | None:
+def take_back(model: nn.Module, stages: int, partition: tuple[int, ...] | None) -> Split | None:
     """How ``model`` was split, if it was. Its layers cannot move, and its last engine must let go of them."""
     if (split := vars(model).get(_SPLIT)) is None:
         return None
-    is_alike = stages == split.placement.ranks and is_ring == (split.schedule == RING)
-    if not is_alike or partition not in (None, split.partition):
+    if stages != split.placement.ranks or partition not in (None, split.partition):
         raise ConfigError(
             f"This model has already been split over {split.placement.ranks} ranks, as {list(split.partition)} for "
             f"{split.schedule}, and lacks the other ranks' weights. Keep those settings, or save and reload it."

@@ -65,8 +65,6 @@ def _save_given_weights(reference: weakref.ref[Any], /, *args: Any, **kwargs: An
     """Under ZeRO-3, Accelerate's ``get_state_dict`` brings all the weights to rank 0, which passes them in here."""
     model: Any = reference()
     stock = functools.partial(type(model).save_pretrained, model)
-    if not _absent(model):  # within GatheredParameters, under the ring
-        return stock(*args, **kwargs)
     given = kwargs | inspect.signature(stock).bind(*args, **kwargs).arguments
     if not given.get("is_main_process", True):
         return None

@@ -1,6 +1,7 @@
 """Refuses a call of ``generate`` that would exceed the memory budget, from a trial on one row of the longest prompt."""
 
 import bisect
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,14 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from transformers import cache_utils
 
-from zero_ext import comm
 from zero_ext.budget.meter import ByteMeter
 from zero_ext.budget.planner.search import USABLE
 from zero_ext.budget.snapshot import leaving_no_trace
-from zero_ext.hf.pieces import base_of
-from zero_ext.hf.replay.values import Arguments
-from zero_ext.hf.ring import cache
-from zero_ext.hf.ring.budget import RingBudget, ledger
+from zero_ext.ring.budget import RingBudget
+from zero_ext.ring.calls.cached import Kept
+from zero_ext.ring.calls.values import reachable
+from zero_ext.ring.ledger import ledger
 from zero_ext.tensors import size_of
 
 _DEFAULT_NEW_TOKENS = 20  # Transformers'
@@ -44,20 +44,26 @@ class _Trial(NamedTuple):
 
 class GenerationBudget:
     def __init__(self, budget: RingBudget, model: Any) -> None:
-        self._budget, self._model = budget, base_of(model)
+        self._budget, self._model = budget, model
         self._trials: dict[bool, _Trial] = {}  # by the model's mode
         text = self._model.config.get_text_config(decoder=True)
         heads = getattr(text, "num_attention_heads", None) or 1
         self._groups = heads / (getattr(text, "num_key_value_heads", None) or heads)
         self._scores = _FP32 * getattr(text, "vocab_size", 0)
 
-    def check(self, prompts: Any, options: dict[str, Any], generate: Callable[..., Any], world: comm.Group) -> None:
-        """Collective over the job. ``generate`` runs a call through the ring, unchecked."""
-        with comm.Failures(world, "generate").together():
+    def check(self, prompts: Any, options: dict[str, Any], generate: Callable[..., Any]) -> float:
+        """Collective over the job. Returns the bytes to spare. ``generate`` runs a call through the ring, unchecked."""
+        conductor = self._budget.ring.conductor
+        world = conductor.parts.rounds.world
+        if prompts is not None and prompts.is_floating_point() and self._model.config.is_encoder_decoder:
+            return 0.0  # such as sound, for which no row of tokens can stand
+        with conductor.between_calls("generate"):
             own = self._job(prompts, options)
-        jobs = [_Job(*job) for job in self._budget.exchange(own)]
+        jobs = [_Job(*job) for job in self._budget.exchange(tuple(own))]
         ledger.end_pass_if_over()
         ledger.set_room(0)  # of calls whose backward pass comes after this one
+        for account in ledger.accounts:
+            account.keep_layers(0)
         trial = self._trial(world.max(own.prefill)[0], len(jobs), generate)
         held = ledger.held() + (ledger.current.rise if ledger.current is not None else 0)
 
@@ -70,6 +76,7 @@ class GenerationBudget:
         if fitting:
             advice = f"With these lengths, a batch size of {fitting} on each rank would fit."
         self._budget.check(peak(len(sizes)), " by this call of generate", advice, USABLE)
+        return self._budget.usable - peak(len(sizes))
 
     def _job(self, prompts: Any, options: dict[str, Any]) -> _Job:
         configs = options.get("generation_config"), self._model.generation_config
@@ -89,31 +96,38 @@ class GenerationBudget:
 
     def _trial(self, length: int, callers: int, generate: Callable[..., Any]) -> _Trial:
         """One trial serves for prompts down to half its length."""
-        model, core = self._model, self._budget.core
+        model, grid = self._model, self._budget.ring.grid
         if (known := self._trials.get(model.training)) and known.length / 2 <= length <= known.length:
             return known
-        mask = torch.ones(1, length, dtype=torch.long, device=core.device)
+        mask = torch.ones(1, length, dtype=torch.long, device=grid.device)
         mask[0, 0] = length == 1  # padding takes the kernel that needs the most
         plain = {"do_sample": False, "num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "use_cache": True}
+        run = functools.partial(generate, torch.ones_like(mask), attention_mask=mask, return_dict_in_generate=True)
         with leaving_no_trace(model):
+            if not self._trials:  # a layer's first call is on its caller, with the cache
+                run(**plain)
+            self._budget.before_metering()
             meter = self._budget.new_meter()
             try:
-                result = generate(torch.ones_like(mask), attention_mask=mask, return_dict_in_generate=True, **plain)
+                result = run(**plain)
             finally:
                 if isinstance(meter, ByteMeter):
                     meter.stop()
+        peak = meter.peak + self._budget.unmetered() * isinstance(meter, ByteMeter)
 
-        def own_bytes(value: Any) -> int:
-            kept = [tensor for tensor in Arguments(value).tensors if isinstance(tensor, cache.Kept) and tensor.handle]
-            return size_of([tensor for tensor in kept if tensor.handle.owner == core.stage_id])  # type: ignore[union-attr]
+        def own_bytes(value: Any) -> float:
+            """For each caller. What stays with the caller is there once."""
+            tensors = reachable(value)[0]
+            kept = [t for t in tensors if isinstance(t, Kept) and t.handle and t.handle.owner == grid.stage]
+            return size_of(kept) + size_of([tensor for tensor in tensors if not isinstance(tensor, Kept)]) / callers
 
-        caches = [item for item in Arguments(dict(result)).objects if isinstance(item, cache_utils.Cache)]
+        caches = [item for item in dict(result).values() if isinstance(item, cache_utils.Cache)]
         fixed, growing = (whole := own_bytes(caches)), []
         for layer in getattr(getattr(caches[0], "self_attention_cache", caches[0]), "layers", ()) if caches else ():
             if size := own_bytes([getattr(layer, "keys", None), getattr(layer, "values", None)]):
                 growing.append((size / layer.keys.shape[-2], getattr(layer, "sliding_window", None) or math.inf))
                 fixed -= size
-        trial = self._trials[model.training] = _Trial(length, max(meter.peak - callers * whole, 0), fixed, growing)
+        trial = self._trials[model.training] = _Trial(length, max(peak - callers * whole, 0), fixed, growing)
         return trial
 
     def _rise(self, trial: _Trial, jobs: list[_Job], own: _Job, most_prompts: int) -> float:

@@ -31,7 +31,7 @@ def choose_layout(
     """Collective over the job. ``batch`` is the one to expect, if that is known. ``parsed`` is a DeepSpeedConfig."""
     device, has_budget = comm.accelerator_device(), settings.memory_budget is not None
     rates = nominal_device(device.type)
-    budgets = budgets_of(settings, settings.stages or 1)
+    budgets = budgets_of(settings, settings.stage_count)
     is_known = has_budget and hasattr(optimizer, "param_groups")
     updates = optimizer_cost(optimizer, device) if is_known else OptimizerCost()
     training = setting.training_of(parsed, model.whole, updates, device)

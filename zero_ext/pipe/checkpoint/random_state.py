@@ -9,19 +9,19 @@ from deepspeed.runtime.activation_checkpointing import checkpointing
 from zero_ext.checkpoint.saved import records
 
 
-def capture(grid: Any) -> dict[str, Any]:
+def capture(layout: list[Any]) -> dict[str, Any]:
     on_device = get_accelerator().device_name() != "cpu"
     return records.versioned(
-        layout=_layout(grid),
+        layout=layout,
         host=torch.get_rng_state(),
         device=get_accelerator().get_rng_state() if on_device else None,
         tensor_parallel=checkpointing.get_cuda_rng_tracker().get_states(),
     )
 
 
-def restore(grid: Any, saved: dict[str, Any]) -> None:
+def restore(layout: list[Any], saved: dict[str, Any]) -> None:
     """On another grid a rank has another role. Ranks that must draw alike, or apart, then keep the user's seeding."""
-    if saved.get("layout") != _layout(grid):
+    if saved.get("layout") != layout:
         return
     torch.set_rng_state(saved["host"].clone())
     if saved["device"] is not None:
@@ -30,6 +30,6 @@ def restore(grid: Any, saved: dict[str, Any]) -> None:
         checkpointing.get_cuda_rng_tracker().set_states({name: state.clone() for name, state in tracked.items()})
 
 
-def _layout(grid: Any) -> list[Any]:
+def layout_of(grid: Any) -> list[Any]:
     topology = grid.topology()
     return [get_accelerator().device_name(), *([axis, topology.get_dim(axis)] for axis in topology.get_axis_names())]

@@ -27,7 +27,7 @@ from zero_ext.engine_view import StockPipelineEngine
 from zero_ext.patching import overridden
 from zero_ext.pipe.checkpoint import random_state
 from zero_ext.pipe.module import is_v_shaped, show_stage, stages_per_rank
-from zero_ext.zero3.params import OwnShards, is_sharded
+from zero_ext.zero3.params import is_sharded
 
 _LOSS = "loss_fn"
 
@@ -36,7 +36,7 @@ def host_copy(value: Any) -> Any:
     """The whole of an entry of a module's state. For a ZeRO-3 parameter it is collective over the replicas."""
     if not torch.is_tensor(value):
         return value
-    with deepspeed.zero.GatheredParameters(OwnShards([value]), enabled=is_sharded(value)):
+    with deepspeed.zero.GatheredParameters([value], enabled=is_sharded(value)):
         return value.detach().to("cpu", copy=True)
 
 
@@ -89,12 +89,12 @@ class PipelineView(ModelView):
         return {records.STAGE_INDEX: index}
 
     def added_files(self) -> dict[str, Any]:
-        return {random_state_name(dist.get_rank()): random_state.capture(self.engine.grid)}
+        return {random_state_name(dist.get_rank()): random_state.capture(random_state.layout_of(self.engine.grid))}
 
     def prepare_added_files(self, files: Files) -> Callable[[], None]:
         name = random_state_name(dist.get_rank())
         saved = records.checked(files.open(name), name) if name in files else {}
-        return functools.partial(random_state.restore, self.engine.grid, saved)
+        return functools.partial(random_state.restore, random_state.layout_of(self.engine.grid), saved)
 
 
 class LayersView(PipelineView):

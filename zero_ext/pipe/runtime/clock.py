@@ -4,8 +4,7 @@ import enum
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -81,17 +80,6 @@ class Clock:
         if not self._on_host:
             self._spare_events += [event for _, _, event in self._marks]
         self._marks.clear()
-
-    @contextmanager
-    def unless_training(self) -> Iterator[None]:
-        """For the ring, whose steps the script makes. What runs without gradients, as evaluation does, is left out."""
-        start = None if torch.is_grad_enabled() else len(self._marks)
-        try:
-            yield
-        finally:
-            if start is not None:
-                self._spare_events += [] if self._on_host else [event for _, _, event in self._marks[start:]]
-                del self._marks[start:]
 
     def seconds(self) -> dict[tuple[Activity, int], float]:
         """Of the last step that was kept, by activity and stage. It waits for the device to finish that step."""

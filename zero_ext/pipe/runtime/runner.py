@@ -1,4 +1,4 @@
-"""What a pipeline's step and a ring's wave share in running a program."""
+"""The messages of a program that is running."""
 
 from collections.abc import Callable
 from typing import Any

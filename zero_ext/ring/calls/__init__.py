@@ -1,0 +1,1 @@
+"""Turns the calls of a model into rounds, chains and visits, forward and backward."""

@@ -1,0 +1,1 @@
+"""From the gradients to the new weights."""
