@@ -1,17 +1,19 @@
 """The predictions of ``zero-ext plan`` against real training."""
 
 import argparse
+import statistics
 
 import deepspeed
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from deepspeed.utils import groups
 
 import zero_ext
 from benchmarks.measure import everyones
 from tests.budget.measuring import PeakMeter
-from tests.harness import on_ranks
+from tests.harness import allocations, device, on_ranks
 from tests.hf.pretrained import build, stored, with_lora
 from zero_ext import hf
 from zero_ext.cli import plan as command
@@ -48,10 +50,21 @@ def engines_for(folder, planner, answer):
         yield engine
 
 
-def predicted_and_measured(folder, way, words):
+def sent_so_far(engines):
+    """The ring's count of the transfers and the collectives that it has started."""
+    return sum(engine.ring.grid.bytes_sent for engine in engines)
+
+
+def planner_for(folder, words):
     command.configure(parser := argparse.ArgumentParser())
-    args = parser.parse_args([str(folder), "--ranks", "2", "--device", "cpu", "--batch-size", "4", *words.split()])
-    planner = Planner(args)
+    job = f"--ranks {dist.get_world_size()} --batch-size {2 * dist.get_world_size()} --device cpu"
+    args = parser.parse_args([str(folder), *job.split(), *words.split()])
+    return Planner(args)
+
+
+def predicted_and_measured(folder, way, words):
+    planner = planner_for(folder, words)
+    args = planner.args
     answer = planner.at(way, args.tokens)
     assert answer.fits
     meter = PeakMeter(with_collectives=True)
@@ -75,19 +88,24 @@ def predicted_and_measured(folder, way, words):
 
     with overridden(groups, mpu=groups.mpu if way.kind != STOCK else None):
         step()
+        sent = -sent_so_far(engines) if way.kind == RING else 0
         peak = max(everyones(meter.peak_of(step)))
+    if way.kind == RING:
+        sent = statistics.fmean(everyones(sent + sent_so_far(engines)))
     for each in engines:
         each.destroy()
-    return answer, peak
+    return answer, peak, sent
 
 
-def assert_peaks_are_predicted(folder, cases):
+def assert_predicted(folder, cases):
     ratios = {}
     for words, ways in cases.items():
         for way in ways:
-            answer, peak = predicted_and_measured(folder, way, words)
-            ratios[(words, *way)] = round(answer.peak / peak, 3)
-    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1)
+            answer, peak, sent = predicted_and_measured(folder, way, words)
+            ratios[words, str(way), "peak"] = round(answer.peak / peak, 3)
+            if sent:
+                ratios[words, str(way), "sent"] = round(answer.sent / sent, 3)
+    assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1), ratios
 
 
 @on_ranks(2, timeout=400)
@@ -98,7 +116,7 @@ def test_peaks_of_pipelines_and_of_stock_zero_are_within_a_tenth(tmp_path):
         "--tokens 256 --memory 1GB --dtype fp32 --reference": [ZERO_3],
         "--tokens 512 --memory 17MB --dtype fp32": [PIPELINE],
     }
-    assert_peaks_are_predicted(stored(tmp_path, build(**SIZES)), cases)
+    assert_predicted(stored(tmp_path, build(**SIZES)), cases)
 
 
 @on_ranks(2, timeout=400)
@@ -109,4 +127,43 @@ def test_peaks_with_experts_are_within_a_tenth(tmp_path):
         "--tokens 256 --memory 1GB --lora 8 --bits 4": [PIPELINE],
         "--tokens 256 --memory 1GB --lora 8 --bits 4 --freeze-experts": [PIPELINE],
     }
-    assert_peaks_are_predicted(stored(tmp_path, build("qwen3_moe", **SIZES, **experts)), cases)
+    assert_predicted(stored(tmp_path, build("qwen3_moe", **SIZES, **experts)), cases)
+
+
+@on_ranks(2, timeout=400)
+def test_peaks_and_bytes_of_the_ring_are_within_a_tenth(tmp_path):
+    activations, weights, replicas = Way(RING, 2, 3), Way(RING, 2, 3, "weights"), Way(RING, 1, 3, "weights")
+    cases = {
+        "--tokens 256 --memory 1GB": [activations, weights, replicas, replicas._replace(zero_stage=1)],
+        "--tokens 256 --memory 1GB --lora 8 --bits 4": [activations, weights],
+        "--tokens 256 --memory 1GB --dtype fp32 --reference": [activations],
+    }
+    assert_predicted(stored(tmp_path, build(**SIZES)), cases)
+
+
+@on_ranks(4, timeout=400)
+def test_peaks_and_bytes_of_zero_3_replicas_of_a_ring_are_within_a_tenth(tmp_path):
+    cases = {"--tokens 256 --memory 1GB": [Way(RING, 2, 3), Way(RING, 2, 3, "weights")]}
+    assert_predicted(stored(tmp_path, build(**SIZES, num_hidden_layers=8)), cases)
+
+
+@on_ranks(2, stand_in=True, timeout=400)
+def test_a_model_that_is_planned_with_streaming_trains_within_that_budget(tmp_path):
+    folder = stored(tmp_path, build(**SIZES, num_hidden_layers=32))
+    way, job = Way(RING, 2, 3), "--device gpu --dtype fp32 --tokens 32"
+    least = planner_for(folder, f"{job} --memory 1MB").at(way, 32).peak
+    planner = planner_for(folder, f"{job} --memory {int(1.1 * least)}")
+    answer = planner.at(way, 32)
+    assert answer.fits and answer.on_host.streamed and planner.args.memory < planner.shapes.weights * 4 / 2
+    ids = torch.randint(96, (1, 32), device=device())
+
+    def train():
+        (engine,) = engines_for(folder, planner, answer)
+        for _ in range(4):
+            engine.backward(engine(input_ids=ids, labels=ids, use_cache=False).loss)
+            engine.step()
+        assert engine.global_steps == 2
+        engine.destroy()
+
+    peak = max(everyones(allocations(train).peak))
+    assert peak <= planner.args.memory and answer.peak == pytest.approx(peak, rel=0.1)

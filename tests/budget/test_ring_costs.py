@@ -47,6 +47,12 @@ def test_moving_weights_sends_for_the_layers_what_zero_3_does(stages):
     assert zero3_bytes_sent(job, 4) == 4 * 3 * 32 * 436e6 * 7 / 8
 
 
+def test_replicas_do_not_shard_quantized_weights():
+    job = dataclasses.replace(LLAMA_8B, layer_bytes=115e6, packed_bytes=112e6, trained_bytes=3e6)
+    assert ring_costs.lean_stage_counts(job) == [8]
+    assert bytes_sent(job, 1, "weights", 1e6, 1) == 32 * 3 * 3e6 * 7 / 8
+
+
 def test_moving_activations_sends_two_hidden_states_for_each_layer():
     job = dataclasses.replace(LLAMA_8B, outer_bytes=0)
     assert bytes_sent(job, 8, "activations", 1e6, 1) == pytest.approx(2 * 32 * 1e6, rel=0.03)

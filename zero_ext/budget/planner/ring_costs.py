@@ -36,6 +36,7 @@ class RingJob:
     outer_bytes: float  # of what is in no layer, such as the embedding and the head
     is_sharded: bool  # replicas share their layers out among them, as under ZeRO-3
     trained_outer_bytes: float | None = None  # by default all of them if the layers mostly train, and else none
+    packed_bytes: float = 0.0  # of a layer's bytes, those of quantized weights, which every replica holds whole
 
     @property
     def outer_gradient_bytes(self) -> float:
@@ -95,9 +96,9 @@ def lean_stage_counts(job: RingJob) -> list[int]:
 def _fullest_rank(job: RingJob, stages: int) -> float:
     """Its layers with their state, and the two that are on their way."""
     replicas = job.ranks // stages
-    with_gradients = job.layer_bytes + job.trained_bytes
+    with_gradients = job.layer_bytes - job.packed_bytes + job.trained_bytes
     of_optimizer = (_STATE_PER_TRAINED_BYTE - 1) * job.trained_bytes
-    each = with_gradients / (replicas if job.is_sharded else 1) + of_optimizer / replicas
+    each = job.packed_bytes + with_gradients / (replicas if job.is_sharded else 1) + of_optimizer / replicas
     return math.ceil(job.layers / stages) * each + 2 * job.layer_bytes
 
 
@@ -133,7 +134,9 @@ def wave_seconds(
     """
     shards = job.ranks // stages if job.is_sharded else 1
     host = HOST_SECONDS_PER_LAYER * (job.backward_over_forward if is_backward else 1)
-    moved = [job.layer_bytes, job.trained_bytes] if is_backward and job.trained_bytes else [job.layer_bytes]
+    moved = [job.layer_bytes - job.packed_bytes]
+    if is_backward and job.trained_bytes:
+        moved.append(job.trained_bytes)
     among_replicas = sum(collective_seconds(size, shards, link) for size in moved)
 
     if move == "activations" and stages > 1:
@@ -142,6 +145,7 @@ def wave_seconds(
         return job.layers * max(one_round, among_replicas / stages, upload_seconds / stages) + (stages - 1) * one_round
 
     over_ring = sum(_broadcast_seconds(size / shards, stages, link) for size in moved)
+    over_ring += job.packed_bytes / link.bytes_per_second * (stages > 1)
     host += HOST_SECONDS_PER_COLLECTIVE * len(moved) * ((stages > 1) + (shards > 1))
     return job.layers * max(layer_seconds, host, over_ring + among_replicas, upload_seconds / stages)
 
@@ -178,9 +182,10 @@ def bytes_sent(job: RingJob, stages: int, move: Move, hidden_bytes: float, micro
 def wave_bytes(job: RingJob, stages: int, move: Move, hidden_bytes: float, is_backward: bool = False) -> float:
     """Sent by a rank in one pass of every rank's batch through all layers, as a mean over the ranks."""
     shards = job.ranks // stages if job.is_sharded else 1
-    of_layers = job.layers * (job.layer_bytes + job.trained_bytes * is_backward)
+    of_layers = job.layers * (job.layer_bytes - job.packed_bytes + job.trained_bytes * is_backward)
     if move == "weights" or stages == 1:
-        return of_layers * (_to_others(stages) / shards + _to_others(shards))
+        of_packed = job.layers * job.packed_bytes * _to_others(stages)
+        return of_packed + of_layers * (_to_others(stages) / shards + _to_others(shards))
     # A batch also goes to the first owner and comes back from the last, unless that owner is its caller.
     hops = job.layers - 1 + 2 * _to_others(stages)
     return hops * hidden_bytes + of_layers / stages * _to_others(shards)

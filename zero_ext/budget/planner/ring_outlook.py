@@ -30,6 +30,7 @@ def ring_job(model: ModelCost, ranks: int, training: Training) -> RingJob:
         outer_bytes=outer.size(width),
         is_sharded=training.zero_stage == 3,
         trained_outer_bytes=outer.trainable * width,
+        packed_bytes=fmean(part.weights.packed_bytes for part in model.layers),
     )
 
 
@@ -188,4 +189,12 @@ class RingEstimate:
         route = self._ring, self._stages, self._move, self._model.hidden
         count = self._job.num_micro_batches
         of_reference = (self._script.forward_passes - 1) * ring_costs.wave_bytes(*route)
-        return ring_costs.bytes_sent(*route, count) + count * of_reference
+        return ring_costs.bytes_sent(*route, count) + count * of_reference - self._not_sent_again()
+
+    def _not_sent_again(self) -> float:
+        """A pass begins with the layers that the last one ended with, and those are still there."""
+        ring, count = self._ring, self._job.num_micro_batches
+        if self._move == "weights" or self._stages == 1:
+            return count * ring_costs.wave_bytes(ring, self._stages, "weights", 0) / ring.layers
+        of_gather = (ring.layer_bytes - ring.packed_bytes) * (1 - 1 / self._shards)
+        return (2 * count - 1) * min(_LAYERS_ON_THEIR_WAY, ring.layers // self._stages) * of_gather
