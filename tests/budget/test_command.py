@@ -103,7 +103,7 @@ def test_all_of_32b_trains_on_eight_small_cards(plan):
     printed = plan("32B --ranks 8 --memory 22GiB --tokens 4096")
     ring = printed.rows["ring, activations", "8"]
     assert ring.fits == "yes" and 12 < 8 * parse_bytes(ring.on_host) / 32.76e9 <= 18
-    assert printed.config["zero_ext"]["pipeline"]["stages"] == "auto" and "the optimizer's state" in printed.text
+    assert printed.pipeline.stages == "auto" and "the optimizer's state" in printed.text
 
 
 def test_qlora_of_a_model_with_experts_fits_two_small_cards_without_streaming(plan):

@@ -7,7 +7,6 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 from zero_ext import quantized
-from zero_ext.budget.measuring import budgets_of as budgets_of
 from zero_ext.budget.measuring import bytes_on, optimizer_cost, weights_of
 from zero_ext.budget.planner.state import OptimizerCost, Training, Weights
 from zero_ext.config.settings import PipelineSettings
