@@ -102,7 +102,7 @@ def build(
         placer.place(weights, owner, zero_stage == 3 and owner is not None, is_on_host)
     store.note_placement()
 
-    settles_early = grid.replicas == 1 or (zero_stage >= 2 and settings.reduce != "step")
+    settles_early = zero_stage >= 2 and settings.reduce != "step"
     gradients = Gradients(store, Precision(accumulation, parsed.communication_data_type), settles_early)
     jobs = [_job_of(stack, units, job, library.active_share(model)) for stack in stacks]
     ring = Ring(model, dealt, library, store, gradients, Chooser(settings.move, jobs, grid.stages, link, device))

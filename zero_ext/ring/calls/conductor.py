@@ -239,6 +239,8 @@ class Conductor:
             outcome, unlike = self._win(want)
             openings = [other.opening for other in outcome.served if other.opening]
             move = self.chooser.choose(stack, openings, is_generating)
+        if opening.trains:
+            self.parts.gradients.weights_move = move == "weights"
         if is_generating:
             self.opened_for_generation[stack] = move, unlike
         elif self.budget is not None and self._rounds.state is State.FORWARD:

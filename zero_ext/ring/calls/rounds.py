@@ -129,7 +129,8 @@ class Rounds:
         if astray:
             self._clock.begin(Activity.REDUCTION)
         for number in sorted(astray):
-            self._gradients.settle(self._store.units[number], over_ring=astray[number])
+            unit = self._store.units[number]
+            self._gradients.settle(unit, over_ring=astray[number], is_final=unit.owner is None)
 
 
 def _urgency(want: Want) -> tuple[int, int, int, int]:

@@ -6,6 +6,7 @@ running sum would lose much more to rounding.
 """
 
 import functools
+import itertools
 import weakref
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from zero_ext import comm
 from zero_ext.ring.weights.flat import Flat, Unit
 from zero_ext.ring.weights.lanes import Lane, Transfer, host_tensor, on_lane
 from zero_ext.ring.weights.store import Store
@@ -32,11 +34,15 @@ class _Move(NamedTuple):
 
 
 class Gradients:
-    """``on_gradient`` is called as each arrives, and returns the factor for it."""
+    """``on_gradient`` is called as each arrives, and returns the factor for it.
+
+    With ``settles_early``, as from ZeRO-2 on, no rank keeps a whole gradient of a layer beyond its backward pass.
+    """
 
     def __init__(self, store: Store, precision: Precision, settles_early: bool) -> None:
         self._store = store
         self._grid = store.grid
+        self._world = comm.world("summing the ring's gradients")
         self._precision = precision
         self._settles_early = settles_early
         self.on_gradient: Callable[[], float] = lambda: 1.0
@@ -48,6 +54,7 @@ class Gradients:
         self._fresh: set[Unit] = set()
         self._move: list[_Move] = []
         self.is_on_host = False
+        self.weights_move = False  # then the links are quick, and the outer gradients need not wait for the step
         self.is_settled = True  # the same on all ranks: no backward pass has begun since ``settle_all``
         self._unit_of = {flat: unit for unit in store.units for flat in unit.flats}
         self._trainable = [slot for slot in store.slots() if slot.tensor.requires_grad]
@@ -105,6 +112,8 @@ class Gradients:
             return ()
         astray = {unit for unit in self._fresh if unit.owner not in (None, self._grid.stage)}
         due = astray.union(filter(self._is_due, self._fresh))
+        if self.weights_move and self._settles_early:
+            due.update(unit for unit in self._fresh if unit.owner is None)
         return tuple(sorted((unit.number, unit in astray) for unit in due))
 
     def settle(self, unit: Unit, over_ring: bool, is_final: bool = False) -> None:
@@ -123,9 +132,10 @@ class Gradients:
 
     def settle_all(self) -> None:
         """Collective over the job, after a vote has settled all that was ``ready``."""
-        for unit in self._store.units:
-            if not (self.is_settled or self._is_due(unit)):
-                self.settle(unit, over_ring=False, is_final=True)
+        waiting = [unit for unit in self._store.units if not (self.is_settled or self._is_due(unit))]
+        is_owed = self._world.max(*map(self._is_owed, waiting)) if waiting else ()
+        for unit in itertools.compress(waiting, is_owed):
+            self.settle(unit, over_ring=False, is_final=True)
         self.finish()
         self.is_settled = True
 
@@ -173,7 +183,12 @@ class Gradients:
 
     def _is_due(self, unit: Unit) -> bool:
         """Whether it settles after each backward pass. The outer weights are whole anyway, and wait for the step."""
-        return self.is_on_host or (self._settles_early and unit.owner is not None)
+        is_early = self._settles_early or self._grid.replicas == 1
+        return self.is_on_host or (is_early and unit.owner is not None)
+
+    def _is_owed(self, unit: Unit) -> bool:
+        moving = {move.flat for move in self._move if not move.is_share}
+        return any(flat in self._pending or flat in self._carried or flat in moving for flat in unit.flats)
 
     def _carry(self, flat: Flat, gradient: torch.Tensor) -> None:
         earlier = self._carried.get(flat)
