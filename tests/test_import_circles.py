@@ -23,8 +23,7 @@ def imports_by_module(package):
                 assert not node.level, f"{name} has a relative import"
                 inner = (f"{node.module}.{alias.name}" for alias in node.names)
                 graph[name].update(each if each in files else node.module for each in inner)
-    # The package itself only offers its modules' names to users, on first use, and has the version.
-    return {name: imported - {name, package.name} for name, imported in graph.items()}
+    return {name: imported - {name} for name, imported in graph.items()}
 
 
 def test_the_package_has_no_circle():

@@ -8,15 +8,26 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import zero_ext
 from tests.harness import on_ranks
-from tests.hf.pretrained import in_files, with_lora
-from tests.hf.ring.support import USUAL, assert_trains_alike, masters_of, own_batches, ring, step_ring, weights_of
+from tests.hf.pretrained import in_files, stored, with_lora
+from tests.hf.ring.support import (
+    USUAL,
+    assert_trains_alike,
+    config_for,
+    masters_of,
+    own_batches,
+    ring,
+    step_ring,
+    weights_of,
+)
 from tests.hf.ring.test_training import llama
 from tests.hf.split.support import zero
+from tests.hf.split.tiny_models import tiny
 
 BF16 = {"bf16": {"enabled": True}}
 
@@ -100,6 +111,16 @@ def test_a_zero_3_script_finds_what_it_asks_for(tmp_path):
     if dist.get_rank() == 1 and engine.device.type == "cpu":
         subprocess.run([sys.executable, tmp_path / "zero_to_fp32.py", tmp_path, tmp_path / "out"], check=True)
         assert_same(torch.load(tmp_path / "out" / "pytorch_model.bin"), masters)
+
+
+@on_ranks(2)
+def test_a_model_that_was_loaded_in_shards_is_saved_under_the_names_of_its_files(tmp_path):
+    folder = stored(tmp_path / "base", tiny("bert"))
+    shards = transformers.integrations.HfDeepSpeedConfig(config_for(USUAL))
+    trained(model := transformers.AutoModelForCausalLM.from_pretrained(folder), shards.config)
+    if dist.get_rank() == 0:
+        model.save_pretrained(tmp_path / "saved")
+        assert in_files(tmp_path / "saved").keys() == in_files(folder).keys()
 
 
 @on_ranks(2)

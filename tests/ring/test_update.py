@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from unittest import mock
 
 import deepspeed
 import pytest
@@ -143,6 +144,22 @@ def test_offloading_the_states_frees_the_device_and_changes_no_update():
     assert before - memory(engine.device) > 0.95 * (stats["parameters_bytes"] + stats["optimizer_state_bytes"])
     engine.reload_states()
     assert two_steps(engine) == two_steps(usual)
+
+
+@on_ranks(2, timeout=240)
+def test_the_configs_own_optimizer_may_be_offloaded():
+    """DeepSpeed's CPU Adam is mocked by torch's, since compiling it takes a minute."""
+    config = zero(3, optimizer={"type": "AdamW", "params": {"lr": 0.01}})
+    config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+
+    class CpuAdam(torch.optim.AdamW):
+        def __init__(self, weights, adamw_mode, **options):
+            super().__init__(weights, **options)
+
+    with mock.patch("deepspeed.ops.adam.DeepSpeedCPUAdam", CpuAdam):
+        engine = engine_of(True, config, optimizer=None)
+    usual = engine_of(True, zero(3), lambda model: torch.optim.AdamW(model.parameters(), lr=0.01))
+    torch.testing.assert_close(two_steps(engine), two_steps(usual), rtol=1e-3, atol=0)
 
 
 @pytest.mark.any_device

@@ -39,7 +39,6 @@ _PURPOSE = "building the ring"
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SPARE_SHARE = 1 / 16  # of the memory that is free once the weights are placed
-_USUAL_TOKENS = 2048  # of a row, for choosing the stages before any batch has been seen
 
 _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()  # by the default group
 
@@ -164,6 +163,7 @@ def _job(own: Sequence[Sequence[Weight]], outer: Sequence[Sequence[Weight]], zer
         active_weights=elements - experts * (1 - active),
         outer_bytes=sum(weight.nbytes for weight in outside),
         is_sharded=zero_stage == 3,
+        packed_bytes=sum(weight.nbytes for weight in weights if quantized.is_packed(weight.tensor)) / len(own),
         trained_outer_bytes=sum(weight.nbytes for weight in outside if weight.is_trained),
     )
 
@@ -190,9 +190,9 @@ def _stages(job: RingJob, units: Sequence[Sequence[Weight]], link: Link, device:
         return candidates[0]
     matrices = [weight for weight in units[0] if len(weight.shape) == 2] or list(units[0])
     width = max(min(weight.shape) for weight in matrices)
-    hidden_bytes = _USUAL_TOKENS * width * max(matrices[0].dtype.itemsize, 2)
+    hidden_bytes = ring_costs.USUAL_TOKENS * width * max(matrices[0].dtype.itemsize, 2)
     slowest = -comm.world(_PURPOSE).max(-int(_flops(device)))[0]
-    return ring_costs.choose_stages(job, link, slowest, hidden_bytes, _USUAL_TOKENS)
+    return ring_costs.choose_stages(job, link, slowest, hidden_bytes, ring_costs.USUAL_TOKENS)
 
 
 def _flops(device: torch.device) -> float:

@@ -66,6 +66,7 @@ class RingEngine(SavingEngine):
     def _configure_distributed_model(self, model: nn.Module) -> None:
         """The optimizer comes first, since its weights and its kind decide how the model is stored."""
         self._set_client_model(model)
+        self.zenflow = False  # DeepSpeed sets it only later, and reads it to build the config's optimizer
         self.basic_optimizer = self._users_optimizer(model)
         take_over = functools.partial(_take_over, model)
         self._built = build.build(model, self.basic_optimizer, self.settings, self._config, self._library, take_over)

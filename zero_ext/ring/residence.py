@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from zero_ext import comm
+from zero_ext.budget.planner.ring_outlook import SHARE_AT_REST, SMALL_STATE
 from zero_ext.budget.planner.state import OptimizerCost
 from zero_ext.config.sizes import format_bytes
 from zero_ext.errors import ConfigError
@@ -16,9 +17,6 @@ from zero_ext.ring.grid import Grid
 from zero_ext.ring.weights.flat import Flat
 from zero_ext.ring.weights.placing import Weight
 
-# Of the budget, what weights and gradients may take before the first pass has shown what the activations need.
-_SHARE_AT_REST = 0.75
-_SMALL_STATE = 0.05  # of the budget, as with adapters. Moving it would only cost time.
 _SMALL_FLAT = 1 / 8  # of its layer, as with adapters and scales
 _FP32 = 4
 
@@ -111,11 +109,11 @@ def sizes_of(
 
 def least_level(sizes: Sizes, usable: float) -> Residence:
     """For this rank alone."""
-    moves_state = sizes.gradients + sizes.masters + sizes.state > usable * _SMALL_STATE
+    moves_state = sizes.gradients + sizes.masters + sizes.state > usable * SMALL_STATE
     for level in Level:
         at_rest = sizes.at_rest(level, moves_state)
         in_update = 0 if level >= Level.STATE and moves_state else sizes.state + sizes.in_update
-        if at_rest <= usable * _SHARE_AT_REST and at_rest + in_update <= usable:
+        if at_rest <= usable * SHARE_AT_REST and at_rest + in_update <= usable:
             break
     return Residence(level, level >= Level.STATE and moves_state)
 

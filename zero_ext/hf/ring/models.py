@@ -6,6 +6,8 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+
 from zero_ext.hf import experts
 from zero_ext.hf.ring import generation
 from zero_ext.hf.ring.generation_budget import GenerationBudget
@@ -24,6 +26,7 @@ def adapt(engine: RingEngine) -> None:
     for model in pretrained_in(ring.model):
         # On train() and eval(), Transformers picks kernels for this device, or else for the first parameter's.
         model._kernels_device = ring.grid.device
+        _keep_todays_names(model)
         if head := ChunkedHead.of(model.get_output_embeddings()):
             patches.wrap(model, "forward", functools.partial(_with_lazy_logits, head))
             ring.before_write.append(head.make_whole)  # logits that the script still holds are of the old weights
@@ -37,6 +40,15 @@ def adapt(engine: RingEngine) -> None:
             patches.wrap(module, "merge_and_unload", functools.partial(_when_whole, ring))
     if engine.budget is not None:
         _narrow_trls_tiles(ring, min(engine.budget.budgets))
+
+
+def _keep_todays_names(model: Any) -> None:
+    """A model that was loaded under ZeRO-3 would be saved with legacy names that its files never had, such as gamma."""
+    legacy = [renaming.source_patterns for renaming in get_checkpoint_conversion_mapping("legacy")]
+    if conversions := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [
+            each for each in conversions if each.source_patterns not in legacy or each.was_used()
+        ]
 
 
 def _with_lazy_logits(head: ChunkedHead, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
