@@ -45,7 +45,8 @@ def adapt(engine: RingEngine) -> None:
 def _keep_todays_names(model: Any) -> None:
     """A model that was loaded under ZeRO-3 would be saved with legacy names that its files never had, such as gamma."""
     legacy = [renaming.source_patterns for renaming in get_checkpoint_conversion_mapping("legacy")]
-    if conversions := getattr(model, "_weight_conversions", None):
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions and hasattr(conversions[0], "was_used"):
         model._weight_conversions = [
             each for each in conversions if each.source_patterns not in legacy or each.was_used()
         ]
