@@ -9,9 +9,9 @@ import argparse
 import os
 from pathlib import Path
 
-import torch
 from accelerate import PartialState
 from datasets import Dataset
+from deepspeed.accelerator import get_accelerator
 from trl import DPOConfig, DPOTrainer
 
 CAPITALS = {
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()
 
-    on_gpu = torch.cuda.is_available()
+    on_gpu = get_accelerator().device_name() != "cpu"
     if not on_gpu:  # Accelerate would pick no backend, and every rank would believe that it is alone
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         PartialState(backend="gloo")

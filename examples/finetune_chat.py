@@ -2,6 +2,7 @@
 
 deepspeed --num_accelerators 2 examples/finetune_chat.py
 deepspeed --num_accelerators 2 examples/finetune_chat.py --bits 4    # QLoRA
+deepspeed --num_accelerators 2 examples/finetune_chat.py --memory-budget 150MB    # on GPUs: less than its 269 MB
 
 It is an ordinary TRL script but for the import of SFTTrainer and "stages" in the config. It stops half-way and
 resumes from its checkpoint, as a job that was pre-empted would.
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState, PartialState
 from datasets import Dataset
+from deepspeed.accelerator import get_accelerator
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
 from trl import SFTConfig
@@ -52,7 +54,9 @@ def make_trainer(args: argparse.Namespace, **options: Any) -> SFTTrainer:
         "zero_optimization": {"stage": 0},
         "zero_ext": {"pipeline": {"stages": args.stages}},
     }
-    on_gpu = torch.cuda.is_available()
+    if args.memory_budget:  # the ring streams from host memory the layers that do not fit
+        config["zero_ext"]["pipeline"] |= {"schedule": "ring", "memory_budget": args.memory_budget}
+    on_gpu = get_accelerator().device_name() != "cpu"
     if not on_gpu:  # Accelerate would pick no backend, and every rank would believe that it is alone
         AcceleratorState._reset_state()  # for the second Trainer; with a GPU, SFTConfig does this
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
@@ -99,6 +103,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=Path("out/finetune_chat"))
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--bits", type=int, choices=[4, 8], help="quantize the frozen weights with bitsandbytes")
+    parser.add_argument("--memory-budget", metavar="SIZE", help="what each device may hold, such as 150MB")
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--local_rank", type=int, help=argparse.SUPPRESS)
     args = parser.parse_args()

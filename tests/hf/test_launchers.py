@@ -11,7 +11,7 @@ import torch
 
 import zero_ext
 from tests.gather.support import run_example
-from tests.harness import ROOT, free_port, on_ranks
+from tests.harness import ROOT, device, free_port, on_ranks
 from tests.hf.pretrained import build, in_files, stored, tokenizer
 
 SCRIPT = ROOT / "tests" / "hf" / "train.py"
@@ -88,7 +88,7 @@ def chat_example_resumes_and_exports(tmp_path, *options):
     state = json.loads((tmp_path / "checkpoints" / "checkpoint-4" / "trainer_state.json").read_text())
     assert state["log_history"][0]["loss"] > state["log_history"][1]["loss"]
     merged, before = in_files(tmp_path / "merged"), in_files(base)
-    assert {name for name in before if not torch.equal(merged[name], before[name])} == {
+    assert {name for name in before if not torch.equal(merged[name], before[name].to(merged[name]))} == {
         n for n in before if "proj" in n
     }
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
@@ -105,8 +105,11 @@ def test_the_examples_with_no_import_of_ours_train_and_save(tmp_path, example):
     logs, saved = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"], in_files(tmp_path)
     assert any(log.get("grad_norm") for log in logs)
     if example == "dpo":
-        before = in_files(base)
+        dtype = torch.float32 if device().type == "cpu" else torch.bfloat16
+        before = {name: weight.to(dtype) for name, weight in in_files(base).items()}
         assert logs[2]["loss"] < logs[0]["loss"]
-        assert saved.keys() == before.keys() and not any(torch.equal(saved[name], before[name]) for name in before)
+        assert saved.keys() == before.keys() and {weight.dtype for weight in saved.values()} == {dtype}
+        unchanged = [name for name in before if torch.equal(saved[name], before[name])]
+        assert all(dtype == torch.bfloat16 and "norm" in name for name in unchanged)  # bf16 is coarse around 1
     else:
         assert len(changed := [saved[name].any() for name in saved if "lora_B" in name]) == 4 * 7 and all(changed)
