@@ -153,8 +153,8 @@ def test_the_configs_own_optimizer_may_be_offloaded():
     config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
 
     class CpuAdam(torch.optim.AdamW):
-        def __init__(self, weights, adamw_mode, **options):
-            super().__init__(weights, **options)
+        def __init__(self, weights, lr, **_):
+            super().__init__(weights, lr)
 
     with mock.patch("deepspeed.ops.adam.DeepSpeedCPUAdam", CpuAdam):
         engine = engine_of(True, config, optimizer=None)

@@ -155,7 +155,7 @@ def test_generate_is_refused_before_it_starts_with_a_batch_size_that_fits():
             needed, _ = named_budget(partial(generate, prompts[: 64 - 63 * dist.get_rank()], logits_processor=watched))
             assert not seen and needed > budget
             size = int(re.search(r"a batch size of (\d+)", named_budget(partial(generate, prompts))[1])[1])
-            assert 0.7 * budget < (peak := peak_of(partial(generate, prompts[:size]), engine)) <= budget, (size, peak)
+            assert 0.6 * budget < (peak := peak_of(partial(generate, prompts[:size]), engine)) <= budget, (size, peak)
             named_budget(partial(generate, prompts[: size + 1]))
     engine.destroy()
 

@@ -141,8 +141,8 @@ class GenerationBudget:
 
         prefill = max(rows(job) * job.prefill / trial.length for job in jobs) * trial.work
         prefill += sum(sum(layers(job, min(job.prefill, job.total))) for job in jobs)
-        # A layer's cache is copied to grow, and repeated for its query heads. The old one goes with the next request.
+        # A layer's cache is copied to grow, and repeated for its query heads.
         widest = [max(layers(job, job.total), default=0) for job in jobs]
-        last = sum(sum(layers(job, job.total)) for job in jobs) + sum(widest) + (self._groups + 1) * max(widest)
+        last = sum(sum(layers(job, job.total)) for job in jobs) + (self._groups + 1) * max(widest)
         last += max(map(rows, jobs)) * trial.work / trial.length + rows(own) * own.kept_scores * self._scores
         return max(prefill, last) + sum(map(rows, jobs)) * trial.fixed + rows(own) * _COPIES_OF_SCORES * self._scores
