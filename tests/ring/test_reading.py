@@ -80,7 +80,11 @@ def test_adapters_are_merged_on_one_rank_or_within_a_gather():
     trained(model := with_lora(llama()), zero(2))
     expected = merged(weights_of(model))
     if dist.get_rank() == 0:
-        torch.testing.assert_close(model.merge_and_unload().state_dict(), expected)
+        plain = model.merge_and_unload()
+        torch.testing.assert_close(plain.state_dict(), expected)
+        assert any(weight.is_meta for weight in plain.parameters())
+        (whole := llama()).load_state_dict(expected)
+        torch.testing.assert_close(*(each(**own_batches()[0]).loss for each in (plain, whole)))
     dist.barrier()
 
     trained(model := with_lora(llama()), zero(3))
@@ -121,6 +125,19 @@ def test_a_model_that_was_loaded_in_shards_is_saved_under_the_names_of_its_files
     if dist.get_rank() == 0:
         model.save_pretrained(tmp_path / "saved")
         assert in_files(tmp_path / "saved").keys() == in_files(folder).keys()
+
+
+@on_ranks(2)
+def test_a_split_model_stays_split_under_a_config_without_the_section(tmp_path):
+    zero_ext.install()
+    engine = trained(model := llama(), zero(2))
+    engine.save_checkpoint(tmp_path)
+    expected = weights_of(model)
+    step_ring(engine, own_batches())
+    validating = deepspeed.initialize(model=model, config={"train_micro_batch_size_per_gpu": 1})[0]
+    validating.load_checkpoint(tmp_path)
+    assert validating.schedule_name == "ring"
+    assert_same(model.state_dict(), expected)
 
 
 @on_ranks(2)

@@ -104,6 +104,8 @@ def _initialize(stock: Callable[..., Any], without_section: WithoutSection, args
     given = inspect.signature(stock).bind(*args, **kwargs).arguments
     from_command_line = (getattr(given.get("args"), name, None) for name in ("deepscale_config", "deepspeed_config"))
     config, settings = _read([given.get("config"), given.get("config_params"), *from_command_line], without_section)
+    if splitting := sys.modules.get("zero_ext.activation.splitting"):  # or no model has been split
+        settings = splitting.with_earlier_ring(given.get("model"), settings)
     _initializing.append(None)
     try:
         if settings is not None:

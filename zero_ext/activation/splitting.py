@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -16,8 +17,21 @@ from zero_ext.patching import Patches, overridden
 from zero_ext.ring import support
 from zero_ext.ring.engine import RingEngine, ring_of
 from zero_ext.ring.library import Library
+from zero_ext.ring.ring import Ring
 
 framework_patches = Patches()
+_settings_of_rings: "weakref.WeakKeyDictionary[Ring, Settings]" = weakref.WeakKeyDictionary()
+
+
+def with_earlier_ring(model: Any, settings: Settings | None) -> Settings | None:
+    """A ring's model stays split under a config that has no stages, such as Lightning's for validating."""
+    ring = ring_of(model) if isinstance(model, nn.Module) else None
+    if ring is None or not all(ring.store.slot_of(weight) or not weight.numel() for weight in model.parameters()):
+        return settings
+    earlier = _settings_of_rings[ring]
+    if settings is None:
+        return earlier
+    return settings if settings.pipeline.stages else settings.model_copy(update={"pipeline": earlier.pipeline})
 
 
 def check_settings(settings: Settings, model: Any) -> None:
@@ -53,6 +67,8 @@ def initialize_ring(
     engine = functools.partial(RingEngine, settings=settings.pipeline, library=library)
     with overridden(deepspeed, DeepSpeedEngine=engine):
         results = initialize()
+    named = settings.pipeline.model_copy(update={"schedule": "ring"})
+    _settings_of_rings[results[0].ring] = settings.model_copy(update={"pipeline": named})
     if _has_transformers(model):
         from zero_ext.hf.ring import frameworks, models
 

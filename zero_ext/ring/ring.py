@@ -93,10 +93,20 @@ class Ring:
         self.conductor.waves.courier.release()
 
     def dissolve(self) -> None:
-        """On this rank alone. The model becomes a whole and ordinary one, and its engine can train it no more."""
-        if not self.is_dissolved:
-            self.store.dissolve()
-            self.detach()
+        """On this rank alone. The model becomes an ordinary one, which its engine can train no more.
+
+        A layer comes to the device only when it is called or moved, so that a large model can still be saved.
+        """
+        if self.is_dissolved:
+            return
+        self.store.dissolve()
+        self.detach()
+        for layer, unit in zip(self.layers, self.store.units, strict=False):
+            tensors = [slot.tensor for flat in unit.flats for slot in flat.slots]
+            self.patches.wrap(layer.module, "forward", functools.partial(remote.once_local, tensors))
+            self.patches.wrap(layer.module, "_apply", functools.partial(remote.once_local, tensors))
+        outer = (flat for unit in self.store.units if unit.owner is None for flat in unit.flats)
+        remote.make_all_local(slot.tensor for flat in outer for slot in flat.slots)
 
     def detach(self) -> None:
         self.is_dissolved = True

@@ -5,7 +5,7 @@ All ranks run the same script, so a write is left to the rank that stores the we
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -112,6 +112,18 @@ def make_local(tensor: torch.Tensor) -> None:
     tensor.__class__ = local_class(tensor)
     tensor.data = values
     set_source(tensor, None)
+
+
+def make_all_local(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if isinstance(tensor, Remote):
+            make_local(tensor)
+
+
+def once_local(tensors: list[torch.Tensor], stock: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    make_all_local(tensors)
+    tensors.clear()
+    return stock(*args, **kwargs)
 
 
 def with_gradient(tensor: torch.Tensor) -> torch.Tensor:

@@ -143,10 +143,10 @@ class Store:
             part.copy_(values.reshape(-1)[first : first + len(part)])
 
     def dissolve(self) -> None:
-        """On this rank alone. Every weight becomes an ordinary one, in memory that no other rank reads."""
+        """On this rank alone. From here on it writes to copies, which lie in host memory for other ranks' weights."""
         for slot in self.slots():
             if isinstance(slot.tensor, remote.Remote):
-                remote.make_local(slot.tensor)
+                remote.set_source(slot.tensor, _OwnCopy(slot.source))
             elif not slot.is_gathered:
                 slot.give(slot.tensor.data.clone())
         self._resident.clear()
@@ -180,3 +180,21 @@ class _Source:
 
     def write(self, change: Callable[[torch.Tensor], object]) -> None:
         self.store.write(self.slot, change)
+
+
+class _OwnCopy:
+    """It is made at the first write."""
+
+    def __init__(self, source: remote.Source) -> None:
+        self.name = source.name
+        self._source = source
+        self._values: torch.Tensor | None = None
+
+    def read(self) -> torch.Tensor:
+        return self._source.read() if self._values is None else self._values
+
+    @torch.no_grad()
+    def write(self, change: Callable[[torch.Tensor], object]) -> None:
+        if self._values is None:
+            self._values = self._source.read().to("cpu", copy=True)
+        change(self._values)
