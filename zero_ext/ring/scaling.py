@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from zero_ext.ring.calls.conductor import Conductor
+from zero_ext.ring.calls.rounds import State
 
 _by_engine: list[None] = []  # an entry for each engine.backward under way, whose loss may come from several models
 
@@ -13,6 +14,7 @@ class Scaling:
 
     def __init__(self, conductor: Conductor, over_ranks: float) -> None:
         self._conductor = conductor
+        self._rounds = conductor.parts.rounds
         self._over_ranks = over_ranks
         self.micro_batches = 1
         self.was_scaled = False  # by engine.scale, in this step
@@ -32,7 +34,8 @@ class Scaling:
 
     def factor(self) -> float:
         """A plain ``loss.backward()`` has not been divided by the number of micro-batches."""
-        self._conductor.begin_backward()
+        if self._rounds.state is State.IDLE:
+            self._conductor.begin_backward()
         if _by_engine:
             return self._over_ranks
         self._was_plain = True

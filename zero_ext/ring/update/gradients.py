@@ -103,8 +103,8 @@ class Gradients:
         if flat not in self._pending and slot.size == flat.size and gradient.dtype == self.dtype_of(flat):
             self._pending[flat] = gradient.detach().contiguous().view(-1).mul_(factor)
         else:
-            part = self._pending_of(flat)[slot.start : slot.start + slot.size]
-            part.view(slot.shape).add_(gradient, alpha=factor)
+            pending = self._pending[flat] if flat in self._pending else self._pending_of(flat)
+            pending[slot.start : slot.start + slot.size].view(slot.shape).add_(gradient, alpha=factor)
 
     def ready(self) -> tuple[tuple[int, bool], ...]:
         """The units that should settle now, each with whether its gradient lies on another rank than its holders."""

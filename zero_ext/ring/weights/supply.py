@@ -20,6 +20,7 @@ class Supply:
     def __init__(self, store: Store, layers: int) -> None:
         self._grid = store.grid
         self._layers = store.units[:layers]
+        self._flats = [flat for unit in self._layers for flat in unit.flats]
         self._unit_of = {flat: unit for unit in store.units for flat in unit.flats}
         self._held: dict[Unit, Transfer] = {}
         self._lent: dict[Unit, Transfer] = {}
@@ -32,12 +33,12 @@ class Supply:
 
     @property
     def is_sharded(self) -> bool:
-        return any(flat.is_sharded for unit in self._layers for flat in unit.flats)
+        return any(flat.is_sharded for flat in self._flats)
 
     @property
     def moves_own_layers(self) -> bool:
         """Whether an owner has to bring its layers to its device."""
-        return any(self._own_bytes(unit) for unit in self._layers)
+        return bool([flat for flat in self._flats if flat.is_held and flat.stored is not flat.whole])
 
     def tensors(self) -> list[torch.Tensor]:
         return [flat.whole for unit in {*self._held, *self._lent} for flat in unit.flats if not flat.is_resident]
