@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from zero_ext._startup import ZeroExtFinder
+from zero_ext.activation.auto_values import keep_from_accelerate
 from zero_ext.activation.launcher import forward_variable
 from zero_ext.config.settings import Settings
 from zero_ext.config.source import SECTION, VARIABLE, read_config, settings_in
@@ -47,6 +48,7 @@ def arm(without_section: WithoutSection | None = None) -> None:
         _entry_points.wrap(deepspeed.zero.Init, "__init__", _watched_sharding)
         _entry_points.wrap(deepspeed.DeepSpeedEngine, "__init__", _watched_engine)
         forward_variable(_entry_points)
+        keep_from_accelerate(_entry_points)
 
 
 def arm_on_import(without_section: WithoutSection) -> None:
