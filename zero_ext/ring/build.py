@@ -233,7 +233,7 @@ def _limit_reuse(ring: Ring, settings: PipelineSettings, parsed: Any, job: RingJ
     ring.has_reuse_limits = is_set
     if settings.memory_budget is None:  # a model that only just fits must not fail for the sake of speed
         spare = -comm.world(_PURPOSE).max(-get_accelerator().available_memory())[0] * _SPARE_SHARE
-        ring.conductor.lent_room = room if is_set else min(room, spare)
+        ring.conductor.lent_room = room * is_set  # few bytes are saved by that, so it is not done unasked
         ring.conductor.has_spare_memory = sizes.in_transit <= spare
     if ring.supply.is_sharded and not stock.offloads(parsed, "param"):
         ring.own_room = math.inf if settings.reduce == "step" else room
