@@ -13,7 +13,7 @@ from zero_ext.budget.planner.costs import Block, Device
 from zero_ext.budget.planner.partition import ModelCost, Part
 from zero_ext.budget.planner.state import Weights
 from zero_ext.budget.tiling import logit_rows_per_tile, tokens_per_tile
-from zero_ext.expert_stacks import PIECE_ELEMENTS
+from zero_ext.expert_stacks import PIECE_ELEMENTS, PackedExperts
 
 _FP32 = 4
 _MLP = re.compile("mlp|moe|ffn|feed_?forward", re.IGNORECASE)
@@ -228,12 +228,14 @@ class _Tracer:
                 if parameter.dim() < 2 or key.endswith("bias") or isinstance(module, nn.Embedding):
                     continue
                 # A quantized weight is packed into another shape.
-                outputs, inputs = parameter.shape[-2:] if parameter.dim() == 2 or is_routed else _as_matrix(parameter)
+                forms = module.forms if isinstance(module, PackedExperts) else {}
+                shape = forms[key].shape if key in forms else parameter.shape
+                outputs, inputs = shape[-2:] if len(shape) == 2 or is_routed else _as_matrix(parameter)
                 if isinstance(module, nn.Linear):
                     outputs, inputs = module.out_features, module.in_features
                 elif _is_linear(module) or getattr(module, "is_transposed", False):  # as in GPT-2 and gpt-oss
                     outputs, inputs = inputs, outputs
-                copies = len(parameter) if is_routed and parameter.dim() > 2 else 1
+                copies = shape[0] if is_routed and len(shape) > 2 else 1
                 times = copies * (self._model.active_experts or 1.0 if is_routed else 1.0)
                 trains, part = parameter.requires_grad, name.partition(".")[0]
                 keeps_input = trains or "base_layer" in name

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from zero_ext.expert_stacks import PackedExperts
 from zero_ext.patching import overridden
 from zero_ext.tensors import StorageKey, bytes_by_storage, function_name
 
@@ -41,7 +42,7 @@ def has_limit(part: nn.Module, call: Callable[[], Any], prime: int) -> bool:
 def _drops_no_tokens(module: nn.Module) -> bool:
     """Behind Transformers' interface for experts, the router has chosen already. Its limits only save memory."""
     namespace = getattr(type(module).forward, "__globals__", {})
-    return namespace.get("__name__") == "transformers.integrations.moe"
+    return isinstance(module, PackedExperts) or namespace.get("__name__") == "transformers.integrations.moe"
 
 
 class _LimitWatch(TorchFunctionMode):
