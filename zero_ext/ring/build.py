@@ -152,8 +152,9 @@ def _dtypes(model: nn.Module, parsed: Any) -> Callable[[str, torch.Tensor], torc
 def _job(own: Sequence[Sequence[Weight]], outer: Sequence[Sequence[Weight]], zero_stage: int, active: float) -> RingJob:
     weights = [weight for unit in own for weight in unit]
     outside = [weight for unit in outer for weight in unit]
-    elements = sum(weight.shape.numel() for weight in weights) / len(own)
-    experts = sum(weight.shape.numel() for weight in weights if len(weight.shape) == 3) / len(own)
+    shapes = list(map(_unpacked_shape, weights))
+    elements = sum(shape.numel() for shape in shapes) / len(own)
+    experts = sum(shape.numel() for shape in shapes if len(shape) == 3) / len(own)
     return RingJob(
         ranks=dist.get_world_size(),
         layers=len(own),
@@ -166,6 +167,11 @@ def _job(own: Sequence[Sequence[Weight]], outer: Sequence[Sequence[Weight]], zer
         packed_bytes=sum(weight.nbytes for weight in weights if quantized.is_packed(weight.tensor)) / len(own),
         trained_outer_bytes=sum(weight.nbytes for weight in outside if weight.is_trained),
     )
+
+
+def _unpacked_shape(weight: Weight) -> torch.Size:
+    state = vars(weight.tensor).get("quant_state")
+    return weight.shape if state is None else torch.Size(state.shape)
 
 
 def _job_of(stack: Stack, units: Sequence[Sequence[Weight]], whole: RingJob, active: float) -> RingJob:
@@ -188,8 +194,8 @@ def _stages(job: RingJob, units: Sequence[Sequence[Weight]], link: Link, device:
     """Collective."""
     if len(candidates := ring_costs.lean_stage_counts(job)) == 1:
         return candidates[0]
-    matrices = [weight for weight in units[0] if len(weight.shape) == 2] or list(units[0])
-    width = max(min(weight.shape) for weight in matrices)
+    matrices = [weight for weight in units[0] if len(_unpacked_shape(weight)) == 2] or list(units[0])
+    width = max(min(_unpacked_shape(weight), default=1) for weight in matrices)
     hidden_bytes = ring_costs.USUAL_TOKENS * width * max(matrices[0].dtype.itemsize, 2)
     slowest = -comm.world(_PURPOSE).max(-int(_flops(device)))[0]
     return ring_costs.choose_stages(job, link, slowest, hidden_bytes, ring_costs.USUAL_TOKENS)

@@ -229,8 +229,15 @@ def _set_scales(module: Any, weight: torch.Tensor, scales: dict[str, object]) ->
     vars(weight).update(scales)
     if "SCB" in scales:
         vars(weight)["CB"] = None
-        vars(module.state).update(CB=weight, SCB=scales["SCB"])
+        vars(module.state).update(CB=None, SCB=scales["SCB"])
+        if _point_at_weight not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_point_at_weight)
         quantized.let_go_of_inputs(module)
     elif hasattr(module, "quant_state"):
         module.quant_state = scales["quant_state"]
         module.support_avx512bf16_for_cpu = False
+
+
+def _point_at_weight(layer: Any, _: object) -> None:
+    """An 8-bit layer computes with its state's reference to the weight's memory, which changes as the weight moves."""
+    layer.state.CB = layer.weight.data
