@@ -30,7 +30,7 @@ def test_a_budget_below_the_weights_is_kept_from_initialize_to_a_resumed_step(tm
     stages = torch.distributed.get_world_size()
     budget, config = int(0.8 * 2 * WEIGHTS / stages), USUAL | NO_CPU_ADAM
     pipeline = {"stages": "auto" if stages == 1 else stages, "move": "activations"}
-    prompt = own_batches()[0]["input_ids"][:1, :3]
+    prompt = own_batches()[0]["input_ids"][:, :3].repeat(2, 1)
     for name, make in {"full": llama, "LoRA": lambda: with_lora(llama())}.items():
         with case(name):
             engines, losses = [], []

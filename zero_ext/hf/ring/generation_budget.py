@@ -37,6 +37,7 @@ class _Trial(NamedTuple):
     """This rank's bytes for one row of ``length`` tokens."""
 
     length: int
+    brought: float  # of the layers that are on their way, however many rows there are
     work: float  # at the prefill's peak, besides the caches
     fixed: float  # of what does not grow, such as a recurrent state or an encoder's keys
     growing: list[tuple[float, float]]  # for each of its layers: the bytes of a token, and how many tokens it keeps
@@ -113,7 +114,8 @@ class GenerationBudget:
             finally:
                 if isinstance(meter, ByteMeter):
                     meter.stop()
-        peak = meter.peak + self._budget.unmetered() * isinstance(meter, ByteMeter)
+        brought = self._budget.unmetered()
+        peak = meter.peak if isinstance(meter, ByteMeter) else meter.peak - brought
 
         def own_bytes(value: Any) -> float:
             """For each caller. What stays with the caller is there once."""
@@ -127,7 +129,7 @@ class GenerationBudget:
             if size := own_bytes([getattr(layer, "keys", None), getattr(layer, "values", None)]):
                 growing.append((size / layer.keys.shape[-2], getattr(layer, "sliding_window", None) or math.inf))
                 fixed -= size
-        trial = self._trials[model.training] = _Trial(length, max(peak - callers * whole, 0), fixed, growing)
+        trial = self._trials[model.training] = _Trial(length, brought, max(peak - callers * whole, 0), fixed, growing)
         return trial
 
     def _rise(self, trial: _Trial, jobs: list[_Job], own: _Job, most_prompts: int) -> float:
@@ -145,4 +147,5 @@ class GenerationBudget:
         widest = [max(layers(job, job.total), default=0) for job in jobs]
         last = sum(sum(layers(job, job.total)) for job in jobs) + (self._groups + 1) * max(widest)
         last += max(map(rows, jobs)) * trial.work / trial.length + rows(own) * own.kept_scores * self._scores
-        return max(prefill, last) + sum(map(rows, jobs)) * trial.fixed + rows(own) * _COPIES_OF_SCORES * self._scores
+        always = trial.brought + sum(map(rows, jobs)) * trial.fixed + rows(own) * _COPIES_OF_SCORES * self._scores
+        return max(prefill, last) + always
