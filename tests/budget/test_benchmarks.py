@@ -2,6 +2,8 @@
 
 import gc
 
+import pytest
+
 from benchmarks import chunked_loss, fine_tuning
 from benchmarks.fine_tuning import contenders, workload
 from tests.benchmarks.test_suites import as_result, assert_reported
@@ -18,6 +20,7 @@ def both_suites():
     }
 
 
+@pytest.mark.slow
 def test_every_contender_trains_alike_and_a_budget_that_is_too_small_is_left_out(tmp_path):
     suites = run_ranks(2, both_suites, timeout=300)[0]
     rows = suites["fine_tuning"]["rows"]

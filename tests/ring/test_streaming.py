@@ -55,6 +55,7 @@ def test_a_budget_below_the_weights_is_kept_from_initialize_to_a_resumed_step(tm
                 assert (streamed[key] - weight).norm() <= 0.05 * (weight - before[key]).norm(), key
 
 
+@pytest.mark.slow
 @on_ranks(2, 4, timeout=400, stand_in=True)
 def test_offload_keys_ask_for_the_same_and_change_no_update():
     small = partial(tiny, "llama", depth=6, tie_word_embeddings=True)

@@ -110,6 +110,7 @@ def test_dropping_activations_changes_no_update():
             assert_trains_alike(make, data=partial(rows, length=16), memory_budget="9GB", **options).destroy()
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=240)
 def test_replicas_train_alike_under_the_named_budget():
     def trains(stage, budget):

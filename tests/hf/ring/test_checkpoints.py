@@ -98,6 +98,7 @@ def layout(**options):
     return partial(engine_of, **options)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_a_ring_resumes_as_itself_as_zero_and_as_a_pipeline(tmp_path):
     plain, offload, half = layout(), layout(config=OFFLOAD), layout(config=zero(1, **BF16))
@@ -109,6 +110,7 @@ def test_a_ring_resumes_as_itself_as_zero_and_as_a_pipeline(tmp_path):
     assert_resumes_along(tmp_path, tied, path, tolerance=5e-3)
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=240)
 def test_replicas_resume_under_another_zero_stage_and_ring_size(tmp_path):
     sharded = layout(config=zero(3))
@@ -142,6 +144,7 @@ def test_every_way_of_saving_gives_the_whole_model(tmp_path):
             assert not any(b"zero_ext." in file.read_bytes() for file in folder.glob("global_step1/*.pt"))
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_trainers_save_and_resume_with_their_scheduler_and_dropout(tmp_path):
     def run(name, model, kind=transformers.Trainer, resumes=None, stages=2, **changes):

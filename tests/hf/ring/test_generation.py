@@ -80,6 +80,7 @@ def test_every_way_of_decoding():
     torch.testing.assert_close(*logits, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_caches_of_every_kind():
     makers = {name: partial(tiny, name, **VARIED[name]) for name in ("mistral", "gpt2", "gemma3n_text", "bamba")}

@@ -76,6 +76,7 @@ def lora():
     return {"peft_config": peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")}
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=300)
 def test_a_subclass_that_reads_logits_and_calls_twice(tmp_path):
     import transformers
@@ -101,6 +102,7 @@ def test_a_subclass_that_reads_logits_and_calls_twice(tmp_path):
     )
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_supervised_and_preference_trainers(tmp_path):
     import transformers
@@ -119,6 +121,7 @@ def test_supervised_and_preference_trainers(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapters", [dict, lora])
 @on_ranks(2, timeout=400)
 def test_trainers_that_generate(tmp_path, adapters):
@@ -144,6 +147,7 @@ def test_trainers_that_generate(tmp_path, adapters):
     )
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_predict_with_generate(tmp_path):
     import transformers

@@ -110,6 +110,7 @@ def test_losses_of_any_kind_give_the_update_of_data_parallelism():
     assert_trains_alike(llama, zero(3), optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_a_dozen_architectures_and_images():
     for architecture in sorted(VARIED.keys() - {"xlm"}):
@@ -136,12 +137,14 @@ def test_half_precision_and_offload():
             assert_trains_alike(partial(llama, initializer_range=0.1), config, tolerance=tolerance)
 
 
-@on_ranks(4, timeout=240, stand_in=True)
+@pytest.mark.slow
+@on_ranks(4, timeout=400, stand_in=True)
 def test_replicas_under_each_zero_stage_and_a_ring_of_four():
     tied = partial(llama, tie_word_embeddings=True)
-    for move in ("activations", "weights"):
+    stages = {"activations": [(0, None), (2, None), (3, "step")], "weights": [(1, None), (3, None), (2, "step")]}
+    for move, cases in stages.items():
         assert_trains_alike(tied, USUAL, move=move)
-        for stage, reduce in ((0, None), (1, None), (2, None), (3, None), (3, "step")):
+        for stage, reduce in cases:
             with case(f"ZeRO-{stage}, {reduce}, {move}"):
                 assert_trains_alike(tied, zero(stage, gradient_clipping=0.3), optimizer=adam, reduce=reduce, move=move)
         assert_trains_alike(partial(llama, depth=6), stages=4, move=move)

@@ -78,7 +78,7 @@ class Chooser:
 
     def _now(self) -> Any:
         if self._on_host:
-            return time.perf_counter()
+            return time.thread_time()  # other processes on the same cores must not make a layer seem slow
         event = get_accelerator().Event(enable_timing=True)
         event.record()
         return event
