@@ -75,7 +75,7 @@ def build(
     modules = [module for stack in stacks for module in stack.modules]
     units = placing.weights_by_unit(model, modules, trained, _dtypes(model, parsed))
     job = _job(units[: len(modules)], units[len(modules) :], zero_stage, library.active_share(model))
-    link = _link(settings, device)
+    link = _link(settings, job, device)
     grid = Grid(settings.stages if isinstance(settings.stages, int) else _stages(job, units, link, device))
     dealt = layers.deal(stacks, chunks, grid.stages)
 
@@ -178,15 +178,14 @@ def _job_of(stack: Stack, units: Sequence[Sequence[Weight]], whole: RingJob, act
     return _job([units[layer.number] for layer in stack.layers], [], 3 if whole.is_sharded else 0, active)
 
 
-def _link(settings: PipelineSettings, device: torch.device) -> Link:
-    """Collective. It is measured once in a job, if anything depends on it."""
+def _link(settings: PipelineSettings, job: RingJob, device: torch.device) -> Link:
+    """Collective. It is measured once in a job, if anything depends on it, with no more than a layer's bytes."""
     if settings.stages != "auto" and (settings.move != "auto" or settings.stages == 1):
         return Link()
     if dist.group.WORLD not in _links:
         budget = settings.memory_budget or math.inf
-        _links[dist.group.WORLD] = measure_link(
-            device, min(min(budget) if isinstance(budget, tuple) else budget, 2**40) / 8
-        )
+        least = min(budget) if isinstance(budget, tuple) else budget
+        _links[dist.group.WORLD] = measure_link(device, min(least / 8, job.layer_bytes))
     return _links[dist.group.WORLD]
 
 
