@@ -13,7 +13,7 @@ from zero_ext.gather.transaction import Transaction
 from zero_ext.zero3 import params as zero3
 from zero_ext.zero3.bucketing import runs
 
-Batch = list[tuple[str, torch.Tensor]]
+NamedWeights = list[tuple[str, torch.Tensor]]
 
 _LEFT_EARLY = (
     "a writing iter_gathered() loop was left early, so the batch in hand was not committed. "
@@ -54,13 +54,13 @@ class GatheredStream:
     A bare loop cannot tell ``break`` from an error, and commits the batch in hand after neither. A ``with`` can.
     """
 
-    def __init__(self, batches: list[Batch], modifier_rank: int | None, settings: GatherSettings) -> None:
+    def __init__(self, batches: list[NamedWeights], modifier_rank: int | None, settings: GatherSettings) -> None:
         self._walk = _walk(batches, modifier_rank, settings)
 
     def __iter__(self) -> "GatheredStream":
         return self
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> NamedWeights:
         return next(self._walk)
 
     def close(self) -> None:
@@ -83,7 +83,9 @@ class _Stop(Exception):
     """Ends a walk. Its argument is what the body raised, or None."""
 
 
-def _walk(batches: list[Batch], modifier_rank: int | None, settings: GatherSettings) -> Generator[Batch, None, None]:
+def _walk(
+    batches: list[NamedWeights], modifier_rank: int | None, settings: GatherSettings
+) -> Generator[NamedWeights, None, None]:
     # A rank whose list merely ends sooner must be found out at the first batch, while it is still listening.
     series = shard_groups.identity([tensor for batch in batches for _, tensor in batch if zero3.is_sharded(tensor)])
     for number, batch in enumerate(batches):

@@ -16,7 +16,7 @@ from zero_ext.config.sizes import size_argument
 from zero_ext.engine_view import Engine
 from zero_ext.errors import ZeroExtError
 from zero_ext.hf import pieces
-from zero_ext.hf.weights import Batch, WeightStream
+from zero_ext.hf.weights import NamedWeights, WeightStream
 from zero_ext.safetensors_io import ADAPTER, DEFAULT_SHARD_SIZE, ShardedWriter, weight_files
 
 Describe = Callable[[Path, torch.dtype], None]
@@ -58,7 +58,7 @@ def save(
     budget = min(limit // 4, _MOST_AT_ONCE)
     model = stream.model
 
-    def write(batches: Iterator[Batch], open_writer: Callable[[], ShardedWriter], describe: Describe) -> None:
+    def write(batches: Iterator[NamedWeights], open_writer: Callable[[], ShardedWriter], describe: Describe) -> None:
         with ExitStack() as stack:
             with stream.together():
                 writer = stack.enter_context(open_writer()) if writes else None

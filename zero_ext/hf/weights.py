@@ -26,7 +26,7 @@ from zero_ext.ring.engine import ring_of
 from zero_ext.zero3.bucketing import runs
 from zero_ext.zero3.params import is_sharded
 
-Batch = list[tuple[str, torch.Tensor]]
+NamedWeights = list[tuple[str, torch.Tensor]]
 _PURPOSE = "streaming the weights"
 
 
@@ -86,14 +86,14 @@ class WeightStream:
                 self._world = comm.world(_PURPOSE)
         self.together = comm.Failures(self._world, call).together
 
-    def model_batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
+    def model_batches(self, parts: list[Piece], budget: int) -> Iterator[NamedWeights]:
         likes = {name: pieces.as_meta(like) for piece in parts for name, like in piece.likes.items()}
         names = FileNames(pieces.base_of(self.model), likes)
         for batch in self.batches(parts, budget):
             batch[:] = [pair for name, tensor in batch for pair in names.convert(name, tensor)]
             yield batch
 
-    def adapter_batches(self, adapter: str, budget: int) -> Iterator[Batch]:
+    def adapter_batches(self, adapter: str, budget: int) -> Iterator[NamedWeights]:
         # PEFT may ask the hub whether the embeddings belong in the file. One rank asks, so that all agree.
         text = b""
         with self.together(), own_saving.listing():
@@ -107,7 +107,7 @@ class WeightStream:
         ]
         yield from self.batches(parts, budget)
 
-    def batches(self, parts: list[Piece], budget: int) -> Iterator[Batch]:
+    def batches(self, parts: list[Piece], budget: int) -> Iterator[NamedWeights]:
         """Each list is emptied when the next is asked for, so that two are never held at once."""
         owners = self._owners(parts)
         sizes = [max(map(_bytes_of, (piece.inputs, piece.likes.values()))) for piece in parts]
