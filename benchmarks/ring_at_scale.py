@@ -89,7 +89,7 @@ def ring_step(case: Case, streams: bool = False) -> Step:
     forward = ring_costs.wave_seconds(*route, case.link, case.layer_seconds(), False, upload)
     backward = ring_costs.wave_seconds(*route, case.link, 2 * case.layer_seconds(), True, upload)
     seconds = ACCUMULATION * (forward + backward + sum(case.head_seconds()))
-    update = ring_costs.update_seconds(case.job, stages, case.link)
+    update = ring_costs.update_seconds(case.job, stages, move, case.link)
     return Step(seconds + update, ring_costs.bytes_sent(*route, ACCUMULATION))
 
 

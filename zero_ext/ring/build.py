@@ -1,5 +1,6 @@
 """Turns a model into a ring: it chooses the stages, deals the layers, and places the weights."""
 
+import dataclasses
 import functools
 import math
 import time
@@ -103,7 +104,7 @@ def build(
 
     settles_early = zero_stage >= 2 and settings.reduce != "step"
     gradients = Gradients(store, Precision(accumulation, parsed.communication_data_type), settles_early)
-    jobs = [_job_of(stack, units, job, library.active_share(model)) for stack in stacks]
+    jobs = [_job_of(stack, units, job, zero_stage, library.active_share(model)) for stack in stacks]
     ring = Ring(model, dealt, library, store, gradients, Chooser(settings.move, jobs, grid.stages, link, device))
     _limit_reuse(ring, settings, parsed, job, sizes)
     return Built(ring, job, sizes, where, budgets)
@@ -166,6 +167,7 @@ def _job(own: Sequence[Sequence[Weight]], outer: Sequence[Sequence[Weight]], zer
         is_sharded=zero_stage == 3,
         packed_bytes=sum(weight.nbytes for weight in weights if quantized.is_packed(weight.tensor)) / len(own),
         trained_outer_bytes=sum(weight.nbytes for weight in outside if weight.is_trained),
+        shards_gradients=zero_stage >= 2,
     )
 
 
@@ -174,8 +176,10 @@ def _unpacked_shape(weight: Weight) -> torch.Size:
     return weight.shape if state is None else torch.Size(state.shape)
 
 
-def _job_of(stack: Stack, units: Sequence[Sequence[Weight]], whole: RingJob, active: float) -> RingJob:
-    return _job([units[layer.number] for layer in stack.layers], [], 3 if whole.is_sharded else 0, active)
+def _job_of(stack: Stack, units: Sequence[Sequence[Weight]], whole: RingJob, zero_stage: int, active: float) -> RingJob:
+    """The outer weights count for each stack, since any may be the one whose way decides when they are reduced."""
+    own = _job([units[layer.number] for layer in stack.layers], [], zero_stage, active)
+    return dataclasses.replace(own, outer_bytes=whole.outer_bytes, trained_outer_bytes=whole.trained_outer_bytes)
 
 
 def _link(settings: PipelineSettings, job: RingJob, device: torch.device) -> Link:

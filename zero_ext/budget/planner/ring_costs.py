@@ -5,6 +5,7 @@ Layer n belongs to stage n modulo the stages. The ranks of the job that have the
 
 import math
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Literal
 
 from zero_ext.budget.planner.costs import GPU, Link
@@ -21,6 +22,7 @@ _STATE_PER_TRAINED_BYTE = 7  # a gradient, a master weight and Adam's two moment
 _NOT_MUCH_LARGER = 1.25
 _ABOUT_AS_QUICK = 1.03
 _FEW_RANKS = 4
+_OTHER_LENGTHS = 0.5, 1, 2
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,16 @@ class RingJob:
     is_sharded: bool  # replicas share their layers out among them, as under ZeRO-3
     trained_outer_bytes: float | None = None  # by default all of them if the layers mostly train, and else none
     packed_bytes: float = 0.0  # of a layer's bytes, those of quantized weights, which every replica holds whole
+    shards_gradients: bool = False  # as under ZeRO-2. ``is_sharded`` implies it.
+    updates_on_host: bool = False
+
+    @property
+    def reduces_layers_in_each_pass(self) -> bool:
+        """Over their replicas. Otherwise that waits for the step."""
+        return self.is_sharded or self.shards_gradients or self.updates_on_host
+
+    def reduces_outer_in_each_pass(self, move: Move) -> bool:
+        return self.updates_on_host or (move == "weights" and self.reduces_layers_in_each_pass)
 
     @property
     def outer_gradient_bytes(self) -> float:
@@ -63,18 +75,22 @@ def quicker_move(
 
 
 def choose_stages(job: RingJob, link: Link, flops_per_second: float, hidden_bytes: float, tokens: int) -> int:
-    """The quickest ring for training among those that are lean, and of about equally quick ones the largest."""
+    """The quickest ring for training among those that are lean, and of about equally quick ones the largest.
+
+    The rows' length is only a guess, so shorter and longer ones count too.
+    """
     candidates = lean_stage_counts(job)
     if job.ranks <= _FEW_RANKS:
         return candidates[-1]  # it idles little and sends the least, and no measured time can change the answer
-    layer_seconds = forward_seconds(job, tokens, flops_per_second)
 
-    def seconds(stages: int) -> float:
-        move = quicker_move(job, stages, hidden_bytes, tokens, True, link, layer_seconds)
-        in_call = call_seconds(job, stages, move, hidden_bytes, True, link, layer_seconds)
-        return in_call + update_seconds(job, stages, link)
+    def seconds(stages: int, factor: float) -> float:
+        count = math.ceil(tokens * factor)
+        layer_seconds = forward_seconds(job, count, flops_per_second)
+        move = quicker_move(job, stages, hidden_bytes * factor, count, True, link, layer_seconds)
+        in_call = call_seconds(job, stages, move, hidden_bytes * factor, True, link, layer_seconds)
+        return in_call + update_seconds(job, stages, move, link)
 
-    times = {stages: seconds(stages) for stages in candidates}
+    times = {stages: geometric_mean(seconds(stages, factor) for factor in _OTHER_LENGTHS) for stages in candidates}
     return max(stages for stages in candidates if times[stages] <= min(times.values()) * _ABOUT_AS_QUICK)
 
 
@@ -132,31 +148,48 @@ def wave_seconds(
 
     ``upload_seconds`` is for a layer that comes from host memory. Each owner uploads its own, all at the same time.
     """
-    shards = job.ranks // stages if job.is_sharded else 1
     host = HOST_SECONDS_PER_LAYER * (job.backward_over_forward if is_backward else 1)
-    moved = [job.layer_bytes - job.packed_bytes]
-    if is_backward and job.trained_bytes:
-        moved.append(job.trained_bytes)
-    among_replicas = sum(collective_seconds(size, shards, link) for size in moved)
+    moved = _moved(job, stages, is_backward)
+    among_replicas = sum(collective_seconds(size, shards, link) for size, shards in moved)
+    of_outer = collective_seconds(_outer_in_pass(job, move, is_backward), job.ranks, link) / job.layers
 
     if move == "activations" and stages > 1:
         # The last batch starts stages - 1 rounds late. An owner brings its next layer while it serves all callers.
         one_round = max(layer_seconds + link.seconds(hidden_bytes), host + HOST_SECONDS_PER_HOP)
-        return job.layers * max(one_round, among_replicas / stages, upload_seconds / stages) + (stages - 1) * one_round
+        beside = max(among_replicas / stages + of_outer, upload_seconds / stages)
+        return job.layers * max(one_round, beside) + (stages - 1) * one_round
 
-    over_ring = sum(_broadcast_seconds(size / shards, stages, link) for size in moved)
+    over_ring = sum(_broadcast_seconds(size / shards, stages, link) for size, shards in moved)
     over_ring += job.packed_bytes / link.bytes_per_second * (stages > 1)
-    host += HOST_SECONDS_PER_COLLECTIVE * len(moved) * ((stages > 1) + (shards > 1))
-    return job.layers * max(layer_seconds, host, over_ring + among_replicas, upload_seconds / stages)
+    host += HOST_SECONDS_PER_COLLECTIVE * sum((stages > 1) + (shards > 1) for _, shards in moved)
+    return job.layers * max(layer_seconds, host, over_ring + among_replicas + of_outer, upload_seconds / stages)
 
 
-def update_seconds(job: RingJob, stages: int, link: Link) -> float:
+def _moved(job: RingJob, stages: int, is_backward: bool) -> list[tuple[float, int]]:
+    """A layer's weights and its gradient in one pass, each with the number of shards that replicas cut it into."""
+    replicas = job.ranks // stages
+    moved = [(job.layer_bytes - job.packed_bytes, replicas if job.is_sharded else 1)]
+    if is_backward and job.trained_bytes:
+        moved.append((job.trained_bytes, replicas if job.reduces_layers_in_each_pass else 1))
+    return moved
+
+
+def _outer_in_pass(job: RingJob, move: Move, is_backward: bool) -> float:
+    return job.outer_gradient_bytes if is_backward and job.reduces_outer_in_each_pass(move) else 0.0
+
+
+def _collectives_at_step(job: RingJob, move: Move) -> tuple[int, int]:
+    """For the outer weights and for a layer: a reduction unless the passes have done it, and a gather of the update."""
+    of_outer = 2 - job.reduces_outer_in_each_pass(move)
+    return of_outer, 2 - job.reduces_layers_in_each_pass - job.is_sharded
+
+
+def update_seconds(job: RingJob, stages: int, move: Move, link: Link) -> float:
     """Of the collectives that come once in a step."""
-    seconds = 2 * collective_seconds(job.outer_gradient_bytes, job.ranks, link)
-    if not job.is_sharded:
-        own_layers = math.ceil(job.layers / stages)
-        seconds += 2 * own_layers * collective_seconds(job.trained_bytes, job.ranks // stages, link)
-    return seconds
+    of_outer, of_layer = _collectives_at_step(job, move)
+    seconds = of_outer * collective_seconds(job.outer_gradient_bytes, job.ranks, link)
+    own_layers = math.ceil(job.layers / stages)
+    return seconds + of_layer * own_layers * collective_seconds(job.trained_bytes, job.ranks // stages, link)
 
 
 def collective_seconds(size: float, ranks: int, link: Link) -> float:
@@ -173,22 +206,23 @@ def bytes_sent(job: RingJob, stages: int, move: Move, hidden_bytes: float, micro
     """By a rank in a training step, as a mean over the ranks. ``micro_batches`` counts those of one rank."""
     forward = wave_bytes(job, stages, move, hidden_bytes)
     backward = wave_bytes(job, stages, move, hidden_bytes, is_backward=True)
-    at_step = 2 * job.outer_gradient_bytes * _to_others(job.ranks)
-    if not job.is_sharded:
-        at_step += 2 * job.layers / stages * job.trained_bytes * _to_others(job.ranks // stages)
+    of_outer, of_layer = _collectives_at_step(job, move)
+    at_step = of_outer * job.outer_gradient_bytes * _to_others(job.ranks)
+    at_step += of_layer * job.layers / stages * job.trained_bytes * _to_others(job.ranks // stages)
     return micro_batches * (forward + backward) + at_step
 
 
 def wave_bytes(job: RingJob, stages: int, move: Move, hidden_bytes: float, is_backward: bool = False) -> float:
     """Sent by a rank in one pass of every rank's batch through all layers, as a mean over the ranks."""
-    shards = job.ranks // stages if job.is_sharded else 1
-    of_layers = job.layers * (job.layer_bytes - job.packed_bytes + job.trained_bytes * is_backward)
+    moved = _moved(job, stages, is_backward)
+    among_replicas = job.layers * sum(size * _to_others(shards) for size, shards in moved)
+    of_outer = _outer_in_pass(job, move, is_backward) * _to_others(job.ranks)
     if move == "weights" or stages == 1:
-        of_packed = job.layers * job.packed_bytes * _to_others(stages)
-        return of_packed + of_layers * (_to_others(stages) / shards + _to_others(shards))
+        over_ring = job.layers * (job.packed_bytes + sum(size / shards for size, shards in moved))
+        return over_ring * _to_others(stages) + among_replicas + of_outer
     # A batch also goes to the first owner and comes back from the last, unless that owner is its caller.
     hops = job.layers - 1 + 2 * _to_others(stages)
-    return hops * hidden_bytes + of_layers / stages * _to_others(shards)
+    return hops * hidden_bytes + among_replicas / stages + of_outer
 
 
 def zero3_bytes_sent(job: RingJob, micro_batches: int) -> float:

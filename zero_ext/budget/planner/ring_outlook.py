@@ -1,5 +1,6 @@
 """The peak, the time and the traffic of a training step under the ring, with what it must keep in host memory."""
 
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -31,6 +32,7 @@ def ring_job(model: ModelCost, ranks: int, training: Training) -> RingJob:
         is_sharded=training.zero_stage == 3,
         trained_outer_bytes=outer.trainable * width,
         packed_bytes=fmean(part.weights.packed_bytes for part in model.layers),
+        shards_gradients=training.zero_stage >= 2,
     )
 
 
@@ -73,7 +75,7 @@ class RingEstimate:
         chosen = choices.within(room, lambda one: one.memory.peak) or choices.leanest()
         peak = self._peak(on_host, chosen)
         on_host = on_host._replace(size=self._host_bytes(on_host, chosen))
-        return Outlook(peak, peak <= usable, self._seconds(on_host, chosen), self._sent(), chosen, on_host)
+        return Outlook(peak, peak <= usable, self._seconds(on_host, chosen), self._sent(on_host), chosen, on_host)
 
     def tokens_that_hide_uploads(self, on_host: OnHost) -> int:
         """In a micro-batch. From so many on, the forward pass takes longer than the streamed layers' uploads."""
@@ -165,14 +167,18 @@ class RingEstimate:
         """For each of a rank's layers, as a mean."""
         return self._streamed_bytes(on_host) / len(self.own_layers) / self._device.host_bytes_per_second
 
+    def _ring_with(self, on_host: OnHost) -> RingJob:
+        return dataclasses.replace(self._ring, updates_on_host=on_host.has_optimizer)
+
     def _seconds(self, on_host: OnHost, chosen: Choice) -> float:
+        ring = self._ring_with(on_host)
         ends = self._model.embedding.block, self._head
         forward_ends = sum(block.forward for block in ends)
         backward_ends = sum(block.backward for block in ends)
         computed = len(self._stage.blocks) - len(ends)
 
         def wave(seconds: float, is_backward: bool) -> float:
-            route = self._ring, self._stages, self._move, self._model.hidden, self._job.link
+            route = ring, self._stages, self._move, self._model.hidden, self._job.link
             return ring_costs.wave_seconds(*route, seconds / computed, is_backward, self._upload_seconds(on_host))
 
         forward = wave(chosen.forward - forward_ends, False) + forward_ends
@@ -181,12 +187,12 @@ class RingEstimate:
             rate = self._device.host_bytes_per_second
             forward += self._ring.outer_bytes / rate
             backward += self._ring.outer_gradient_bytes / rate
-        update = ring_costs.update_seconds(self._ring, self._stages, self._job.link)
+        update = ring_costs.update_seconds(ring, self._stages, self._move, self._job.link)
         update += host_update_seconds(self._updated) * on_host.has_optimizer
         return self._job.num_micro_batches * (self._script.forward_passes * forward + backward) + update
 
-    def _sent(self) -> float:
-        route = self._ring, self._stages, self._move, self._model.hidden
+    def _sent(self, on_host: OnHost) -> float:
+        route = self._ring_with(on_host), self._stages, self._move, self._model.hidden
         count = self._job.num_micro_batches
         of_reference = (self._script.forward_passes - 1) * ring_costs.wave_bytes(*route)
         return ring_costs.bytes_sent(*route, count) + count * of_reference - self._not_sent_again()
