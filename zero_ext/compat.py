@@ -83,7 +83,8 @@ NAMES: dict[str, dict[str, str]] = {
         "deepspeed.runtime.bf16_optimizer:BF16_Optimizer": "_hp_grad",
         "deepspeed.utils.groups": "_create_expert_and_data_parallel",
         "torch": "_foreach_mul_ _foreach_norm",
-        "torch._C": "_autograd._top_saved_tensors_default_hooks _nn _will_engine_execute_node",
+        "torch._C": "_autograd._get_current_graph_task_keep_graph _autograd._top_saved_tensors_default_hooks _nn "
+        "_will_engine_execute_node",
         "torch:Tensor": "_backward_hooks _indices _is_zerotensor",
         "torch.autograd": "_profiler_enabled",
         "torch._C:_FunctionBase": "_input_metadata",

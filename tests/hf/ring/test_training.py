@@ -14,6 +14,7 @@ import zero_ext
 from tests.harness import on_ranks
 from tests.hf.pretrained import with_lora
 from tests.hf.ring.support import (
+    ACCUMULATION,
     USUAL,
     assert_trains_alike,
     assert_trains_alike_both_ways,
@@ -108,6 +109,33 @@ def test_losses_of_any_kind_give_the_update_of_data_parallelism():
         with case(name):
             assert_trains_alike_both_ways(make, **options)
     assert_trains_alike(llama, zero(3), optimizer=lambda model: torch.optim.Adafactor(model.parameters()))
+
+
+def early_backward_passes(model, batch):
+    """The first starts in the middle of the layers, the second at their end, and the caller runs a third."""
+    outputs = model(**batch, output_hidden_states=True)
+    states = outputs.get("hidden_states") or outputs.decoder_hidden_states
+    for loss in (states[2].float().square().mean(), outputs.logits.float().logsumexp(-1).mean()):
+        if isinstance(model, transformers.PreTrainedModel):
+            (loss / ACCUMULATION).backward(retain_graph=True)
+        else:
+            model.backward(loss, retain_graph=True)
+    return outputs.loss
+
+
+@pytest.mark.any_device
+@on_ranks(2, timeout=240)
+def test_a_retained_graph_takes_more_backward_passes():
+    for name, make in {"plain": llama, "recomputed": partial(checkpointed, llama), "an encoder-decoder": t5}.items():
+        with case(name):
+            assert_trains_alike_both_ways(make, loss_of=early_backward_passes)
+
+    engine = ring(llama(), USUAL, move="activations")
+    hidden = engine.module.model(own_batches()[0]["input_ids"]).last_hidden_state
+    first, second = hidden.sum(), hidden.sum()
+    engine.backward(first)
+    with pytest.raises(RuntimeError, match="retain_graph"):
+        engine.backward(second)
 
 
 @pytest.mark.slow

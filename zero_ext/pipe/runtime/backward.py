@@ -120,6 +120,19 @@ class StageGraph:
         if root is not None:
             torch.autograd.backward(root, torch.full_like(root, scale))
 
+    def retained_backward(self, received: StageIO) -> StageIO:
+        """From the outputs' gradients to the inputs', with the graph left ready for another pass."""
+        root = self._root
+        inputs = len(self._input_gradients)
+        self.give(received)
+        if self._root is not None:
+            torch.autograd.backward(self._root, torch.ones_like(self._root), retain_graph=True)
+        found = self.take_input_gradients()
+        self._root = root
+        self._output_gradients.clear()
+        self._input_gradients += [None] * inputs
+        return found
+
     def backward_to_inputs(self, scale: float = 1.0) -> None:
         """With no input to serve, all the work is left to :meth:`backward_to_weights`."""
         if self._root is not None and self._inlet is not None:

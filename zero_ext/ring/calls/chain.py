@@ -263,6 +263,7 @@ class Chain:
             extras=tuple((self.layers[key[0]].number, key[1], spec_of(gradient)) for key, gradient in extras),
             wants_hidden=self._first_with_gradient == 0,
             wanted=tuple((*key, spec) for key, spec in self._wanted.items() if key[0] in owners),
+            retains_graph=torch._C._autograd._get_current_graph_task_keep_graph(),
         )
 
     def input_gradients(self, hidden: Any, others: list[tuple[int, torch.Tensor]]) -> list[torch.Tensor | None]:

@@ -175,6 +175,7 @@ class BackwardRequest(NamedTuple):
     extras: tuple[tuple[int, int, Spec], ...]  # the layer and position of each other result that has one
     wants_hidden: bool  # the gradient of the first layer's
     wanted: tuple[tuple[int, int, Spec], ...]  # the owner and position of each other argument that needs one
+    retains_graph: bool
 
 
 _VALUES = (Given, Same, Inline, Cached, Shared, Named, Copied)

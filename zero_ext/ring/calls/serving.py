@@ -33,6 +33,14 @@ class Served:
         self.graphs: dict[tuple[int, int], tuple[StageGraph, bool, int]] = {}
         self.leaves: dict[tuple[int, int], torch.Tensor] = {}  # by caller and position, arguments with a gradient
 
+    def take_gradient(self, caller: int, place: int, retains_graph: bool) -> torch.Tensor | None:
+        leaf = self.leaves.get((caller, place)) if retains_graph else self.leaves.pop((caller, place), None)
+        if leaf is None:
+            return None
+        gradient = leaf.grad
+        leaf.grad = None
+        return gradient
+
 
 class _Arguments:
     """A ``Call`` with real tensors. Its caches are hollow until a layer's entries are put in."""

@@ -280,29 +280,31 @@ class Waves:
         number, table, stage = request.layers[position], wave.table, self._grid.stage
         if (caller, number) not in served.graphs:
             raise ZeroExtError(
-                "With activations moving, the ring runs one backward pass for a call, and all ranks must keep its "
-                'result until then. For retain_graph, set zero_ext.pipeline.move to "weights".'
+                "The graph of this call has been freed. For a second backward pass, give the first "
+                "retain_graph=True. All ranks must keep a call's result until its last backward pass."
             )
-        graph, is_predicted, count = served.graphs.pop((caller, number))
+        take = served.graphs.__getitem__ if request.retains_graph else served.graphs.pop
+        graph, is_predicted, count = take((caller, number))
         gradients = [table.pop((_EXTRA, caller, number, index), None) for index in range(count)]
         if is_predicted:
             parts = [table.pop(key) for key in ((caller, position), (_TAP, caller, number)) if key in table]
             gradients.insert(0, parts[0] + parts[1] if len(parts) == 2 else parts[0] if parts else None)
             del parts
-        graph.give(StageIO(False, gradients, []))
-        gradients.clear()  # so that each is freed at its last use
-        graph.backward()
-        is_last = position + 1 == len(request.layers)
-        if request.wants_hidden or not is_last:
+        if request.retains_graph:
+            found = graph.retained_backward(StageIO(False, gradients, [])).tensors
+        else:
+            graph.give(StageIO(False, gradients, []))
+            gradients.clear()  # so that each is freed at its last use
+            graph.backward()
             found = graph.take_input_gradients().tensors
+        if request.wants_hidden or position + 1 < len(request.layers):
             table[caller, position + 1] = found[0] if found and found[0] is not None else self._zeros(request.hidden)
         layers = self._parts.layers
         if request.wanted and all(layers[later].owner != stage for later in request.layers[position + 1 :]):
             for owner, place, spec in request.wanted:
                 if owner == stage:
-                    leaf = served.leaves.pop((caller, place), None)
-                    is_found = leaf is not None and leaf.grad is not None
-                    table[_ARGUMENT, caller, owner, place] = leaf.grad if is_found else self._zeros(spec)  # type: ignore[union-attr,assignment]
+                    gradient = served.take_gradient(caller, place, request.retains_graph)
+                    table[_ARGUMENT, caller, owner, place] = self._zeros(spec) if gradient is None else gradient
 
     def _zeros(self, spec: Spec) -> torch.Tensor:
         return torch.zeros(spec[0], dtype=dtype_named(spec[1]), device=self._grid.device)
