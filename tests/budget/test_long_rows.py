@@ -1,5 +1,6 @@
 """Rows that fit only with tiles, or with the layers' inputs in host memory, train as the whole model does."""
 
+from contextlib import contextmanager
 from functools import partial
 from unittest import mock
 
@@ -27,8 +28,17 @@ def leanest_plans():
     return mock.patch.object(Choices, "within", lambda self, *_: None)
 
 
+@contextmanager
 def counting_tiles():
-    return mock.patch.object(tiling, "in_tiles", wraps=tiling.in_tiles)
+    """The mock does not get the arguments, since a layer whose tensors it kept could not run on its owner."""
+    stock, calls = tiling.in_tiles, mock.Mock()
+
+    def in_tiles(*args, **kwargs):
+        calls()
+        return stock(*args, **kwargs)
+
+    with mock.patch.object(tiling, "in_tiles", in_tiles):
+        yield calls
 
 
 def with_dropout():

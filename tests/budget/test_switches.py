@@ -1,6 +1,7 @@
 """A recomputation sees the settings of the call that it repeats."""
 
 import cProfile
+import gc
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -83,8 +84,12 @@ def test_a_first_call_that_comes_late_sees_the_settings_and_keeps_what_it_assign
 def test_unchanged_settings_cost_no_more_calls_for_more_modules():
     def calls(count):
         layer = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
-        with cProfile.Profile() as profile:
-            as_switched_now(layer, int)()
+        gc.disable()  # a collection's callbacks would be counted
+        try:
+            with cProfile.Profile() as profile:
+                as_switched_now(layer, int)()
+        finally:
+            gc.enable()
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(100) == calls(2) < 60

@@ -37,8 +37,8 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def trained(model, config):
-    step_ring(engine := ring(model, config), own_batches())
+def trained(model, config, **pipeline):
+    step_ring(engine := ring(model, config, **pipeline), own_batches())
     return engine
 
 
@@ -143,7 +143,7 @@ def test_a_split_model_stays_split_under_a_config_without_the_section(tmp_path):
 @on_ranks(2)
 def test_trl_takes_the_hooks_off_and_puts_them_back():
     utils = pytest.importorskip("trl.models.utils")
-    engine, usual = (trained(llama(), USUAL) for _ in range(2))
+    engine, usual = (trained(llama(), USUAL, move="activations") for _ in range(2))
     utils.remove_hooks(engine)
     utils.add_hooks(engine)
     assert step_ring(engine, own_batches()) == step_ring(usual, own_batches())

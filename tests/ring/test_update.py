@@ -19,8 +19,8 @@ from tests.hf.split.support import case, sgd, zero
 BF16 = {"bf16": {"enabled": True}}
 
 
-def engine_of(is_ring, config, optimizer=sgd, make=llama):
-    model, config = make(), config_for(config)
+def engine_of(is_ring, config, optimizer=sgd, make=llama, **pipeline):
+    model, config = make(), config_for(config, **pipeline)
     if not is_ring:
         del config["zero_ext"]
     given = {"optimizer": optimizer(model)} if optimizer else {"model_parameters": model.parameters()}
@@ -53,12 +53,27 @@ def test_a_gradient_that_is_not_finite_skips_the_step():
     def poisoned(model, batch):
         return own_loss(model, batch) * (math.nan if dist.get_rank() else 1)
 
-    for config in (USUAL, zero(3), zero(1)):
-        engine, fresh = (engine_of(True, config, adam) for _ in range(2))
+    for config, move in ((USUAL, "activations"), (zero(3), "weights"), (zero(1), "activations")):
+        engine, fresh = (engine_of(True, config, adam, move=move) for _ in range(2))
         step_ring(engine, own_batches(), poisoned)
         assert engine.skipped_steps == 1
         assert two_steps(engine) == two_steps(fresh)
         torch.testing.assert_close(masters_of(engine.module), masters_of(fresh.module), rtol=0, atol=0)
+
+
+@on_ranks(2, timeout=240)
+def test_no_measured_time_chooses_the_way_when_torch_is_deterministic():
+    def long_rows(count, seed):
+        ids = torch.randint(4, 90, (count, 2, 512), generator=torch.Generator().manual_seed(seed))
+        return [{"input_ids": each, "labels": each} for each in ids]
+
+    torch.use_deterministic_algorithms(True)
+    chosen, fixed = engine_of(True, USUAL, stages="auto"), engine_of(True, USUAL, move="activations")
+    for engine in (chosen, fixed):
+        for step in range(2):
+            step_ring(engine, own_batches(step, long_rows))
+    assert chosen.ring.conductor.chooser.last == ("activations", "since torch is set to be deterministic")
+    torch.testing.assert_close(masters_of(chosen.module), masters_of(fixed.module), rtol=0, atol=0)
 
 
 @on_ranks(2, timeout=240)
@@ -135,7 +150,7 @@ def test_deepspeeds_safe_functions_read_and_write():
 
 @on_ranks(2, timeout=240, stand_in=True)
 def test_offloading_the_states_frees_the_device_and_changes_no_update():
-    engine, usual = (engine_of(True, USUAL, adam) for _ in range(2))
+    engine, usual = (engine_of(True, USUAL, adam, move="activations") for _ in range(2))
     for each in (engine, usual):
         step_ring(each, own_batches())
     memory = torch.get_device_module(engine.device).memory_allocated

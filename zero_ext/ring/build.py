@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,7 +15,7 @@ from torch import nn
 from zero_ext import comm, compat, quantized
 from zero_ext.budget.measuring import budgets_of, measure_link, optimizer_cost
 from zero_ext.budget.planner import ring_costs
-from zero_ext.budget.planner.costs import Link
+from zero_ext.budget.planner.costs import Link, nominal_device
 from zero_ext.budget.planner.ring_costs import RingJob
 from zero_ext.budget.planner.search import USABLE
 from zero_ext.budget.planner.state import OptimizerCost
@@ -182,10 +181,12 @@ def _job_of(stack: Stack, units: Sequence[Sequence[Weight]], whole: RingJob, zer
     return dataclasses.replace(own, outer_bytes=whole.outer_bytes, trained_outer_bytes=whole.trained_outer_bytes)
 
 
-def _link(settings: PipelineSettings, job: RingJob, device: torch.device) -> Link:
-    """Collective. It is measured once in a job, if anything depends on it, with no more than a layer's bytes."""
+def _link(settings: PipelineSettings, job: RingJob, device: torch.device) -> Link | None:
+    """Collective. It is measured once in a job, if anything may depend on it, with no more than a layer's bytes."""
     if settings.stages != "auto" and (settings.move != "auto" or settings.stages == 1):
-        return Link()
+        return None
+    if comm.world(_PURPOSE).max(torch.are_deterministic_algorithms_enabled())[0]:
+        return None  # each way rounds differently, so no measured time may choose one
     if dist.group.WORLD not in _links:
         budget = settings.memory_budget or math.inf
         least = min(budget) if isinstance(budget, tuple) else budget
@@ -193,27 +194,15 @@ def _link(settings: PipelineSettings, job: RingJob, device: torch.device) -> Lin
     return _links[dist.group.WORLD]
 
 
-def _stages(job: RingJob, units: Sequence[Sequence[Weight]], link: Link, device: torch.device) -> int:
-    """Collective."""
-    if len(candidates := ring_costs.lean_stage_counts(job)) == 1:
-        return candidates[0]
+def _stages(job: RingJob, units: Sequence[Sequence[Weight]], link: Link | None, device: torch.device) -> int:
+    candidates = ring_costs.lean_stage_counts(job)
+    if len(candidates) == 1 or link is None:
+        return candidates[-1]
     matrices = [weight for weight in units[0] if len(_unpacked_shape(weight)) == 2] or list(units[0])
     width = max(min(_unpacked_shape(weight), default=1) for weight in matrices)
     hidden_bytes = ring_costs.USUAL_TOKENS * width * max(matrices[0].dtype.itemsize, 2)
-    slowest = -comm.world(_PURPOSE).max(-int(_flops(device)))[0]
-    return ring_costs.choose_stages(job, link, slowest, hidden_bytes, ring_costs.USUAL_TOKENS)
-
-
-def _flops(device: torch.device) -> float:
-    size, dtype = (256, torch.float32) if device.type == "cpu" else (1024, torch.float16)
-    matrix, times = torch.ones(size, size, dtype=dtype, device=device), []
-    for _ in range(3):
-        start = time.perf_counter()
-        for _ in range(8):
-            product = matrix @ matrix
-        product[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 8 * 2 * size**3 / min(times)
+    flops = nominal_device(device.type).flops
+    return ring_costs.choose_stages(job, link, flops, hidden_bytes, ring_costs.USUAL_TOKENS)
 
 
 def _residence(

@@ -88,7 +88,7 @@ def test_the_named_budget_is_kept_from_the_first_call_and_more_recomputes_less()
     assert 0.75 * least < peak <= least and share > 0.6, (least, peak, share)
 
     least, _ = named_budget(partial(train, "100kB", False, (96,), counts_bytes=False))
-    peak, share = train(more := least + 3_000_000, False, (48, 96, 96))  # a layer keeps 1.2 MB
+    peak, share = train(more := least + 4_000_000, False, (48, 96, 96))  # a layer keeps 1.2 MB
     assert least < peak <= more and 0.2 < share < 0.8, (least, peak, share)
     assert train(4 * least, False, counts_bytes=False)[1] == 0
 

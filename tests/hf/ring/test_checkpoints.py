@@ -101,7 +101,9 @@ def layout(**options):
 @pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_a_ring_resumes_as_itself_as_zero_and_as_a_pipeline(tmp_path):
-    plain, offload, half = layout(), layout(config=OFFLOAD), layout(config=zero(1, **BF16))
+    plain = layout(move="activations")
+    offload = layout(config=OFFLOAD, move="weights")
+    half = layout(config=zero(1, **BF16), move="activations")
     one_f_one_b, chunks = layout(schedule="1f1b"), layout(partition=[3, 1])
     stock = [layout(config=zero(stage), stages=None) for stage in range(3)]
     assert_resumes_along(tmp_path, tied, [plain, plain, stock[0], chunks, one_f_one_b, offload, stock[2]])
@@ -113,7 +115,7 @@ def test_a_ring_resumes_as_itself_as_zero_and_as_a_pipeline(tmp_path):
 @pytest.mark.slow
 @on_ranks(4, timeout=240)
 def test_replicas_resume_under_another_zero_stage_and_ring_size(tmp_path):
-    sharded = layout(config=zero(3))
+    sharded = layout(config=zero(3), move="weights")
     assert_resumes_along(tmp_path, tied, [sharded, sharded, layout(stages=4), layout(config=zero(2)), sharded])
 
 
@@ -148,7 +150,8 @@ def test_every_way_of_saving_gives_the_whole_model(tmp_path):
 @on_ranks(2, timeout=240)
 def test_trainers_save_and_resume_with_their_scheduler_and_dropout(tmp_path):
     def run(name, model, kind=transformers.Trainer, resumes=None, stages=2, **changes):
-        options = {"pipeline": {"schedule": "ring"}, "save_strategy": "steps", "save_steps": 3, **changes}
+        pipeline = {"schedule": "ring", "move": "activations"}  # "auto" may round a resumed run differently
+        options = {"pipeline": pipeline, "save_strategy": "steps", "save_steps": 3, **changes}
         options["config"] = {"zero_ext": {}}
         trainer = test_trainer.trainer_of(tmp_path / name, stages, model, kind=kind, **options)
         trainer.train(resumes and str(tmp_path / resumes / "checkpoint-3"))

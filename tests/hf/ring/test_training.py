@@ -92,7 +92,8 @@ def against_reference(model, batch):
 @pytest.mark.any_device
 @on_ranks(2, timeout=240)
 def test_losses_of_any_kind_give_the_update_of_data_parallelism():
-    dropping = partial(tiny, "opt", dropout=0.3, attention_dropout=0.3, layerdrop=0.3)
+    # With ReLU, one rounding in bf16 can switch a unit off, and so change a whole row of a gradient.
+    dropping = partial(tiny, "opt", dropout=0.3, attention_dropout=0.3, layerdrop=0.3, activation_function="gelu")
     cases = {
         "tied, clipped": (partial(llama, tie_word_embeddings=True), {"config": {"gradient_clipping": 0.3}}),
         "Adam, in uneven chunks": (partial(llama, depth=5), {"optimizer": adam, "partition": [2, 1, 2]}),
@@ -233,10 +234,11 @@ def test_the_optimizer_may_come_in_any_form_that_initialize_takes():
         return optimizer
 
     assert_trains_alike(llama, optimizer=with_state)
-    expected = assert_trains_alike(llama, optimizer=lambda model: torch.optim.AdamW(groups(model), **options))
+    way = {"move": "activations"}  # so that the runs agree to the last bit
+    expected = assert_trains_alike(llama, optimizer=lambda model: torch.optim.AdamW(groups(model), **options), **way)
     for name, section in {"a function": None, "the config's": {"type": "AdamW"}}.items():
         with case(name):
-            model, config = llama(), config_for()
+            model, config = llama(), config_for(**way)
             arguments = {"optimizer": lambda _, model=model: torch.optim.AdamW(groups(model), **options)}
             if section:
                 config["optimizer"] = {**section, "params": {**options, "torch_adam": True}}

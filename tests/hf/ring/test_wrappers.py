@@ -35,12 +35,12 @@ def its_loss(model, batch):
 @on_ranks(2, timeout=240)
 def test_a_wrapped_model_trains_saves_and_resumes(tmp_path):
     for make in (lambda: WithValueHead(checkpointed(llama)), lambda: WithValueHead(with_lora(llama()))):
-        engine = assert_trains_alike(make, loss_of=its_loss)
+        engine = assert_trains_alike(make, loss_of=its_loss, move="activations")
         trained = weights_of(engine.module)
         torch.testing.assert_close(everyones(engine._zero3_consolidated_16bit_state_dict())[0], trained)
 
         engine.save_checkpoint(tmp_path)
-        (resumed := ring(make())).load_checkpoint(tmp_path)
+        (resumed := ring(make(), move="activations")).load_checkpoint(tmp_path)
         assert step_ring(resumed, own_batches(), its_loss) == step_ring(engine, own_batches(), its_loss)
 
         with pytest.raises(zero_ext.ZeroExtError, match="WithValueHead is neither"):

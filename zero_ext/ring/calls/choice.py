@@ -20,9 +20,14 @@ _SAMPLES = 6  # of each size. The quickest counts.
 
 
 class Chooser:
-    """``jobs`` has each stack's figures. All ranks hear the same openings, and so choose alike."""
+    """``jobs`` has each stack's figures. All ranks hear the same openings, and so choose alike.
 
-    def __init__(self, move: str, jobs: Sequence[RingJob], stages: int, link: Link, device: torch.device) -> None:
+    With no ``link``, nothing is timed.
+    """
+
+    def __init__(
+        self, move: str, jobs: Sequence[RingJob], stages: int, link: Link | None, device: torch.device
+    ) -> None:
         self.move = move
         self._jobs = jobs
         self._stages = stages
@@ -40,7 +45,7 @@ class Chooser:
 
     def wants_time(self, stack: Stack, tokens: int) -> bool:
         is_known = len(self._samples[stack.number, tokens.bit_length()]) + len(self._unread) >= _SAMPLES
-        return self.move == "auto" and self._stages > 1 and not is_known
+        return self.move == "auto" and self._stages > 1 and self._link is not None and not is_known
 
     @contextmanager
     def timing(self, stack: Stack, tokens: int) -> Iterator[None]:
@@ -68,6 +73,8 @@ class Chooser:
             return "activations", "since there is no room for other ranks' layers"
         if any(opening.is_broken_up for opening in openings):
             return "weights", "since the model reads between its layers"
+        if self._link is None:
+            return "activations", "since torch is set to be deterministic"
         tokens = max(opening.tokens for opening in openings)
         size = max(opening.hidden_bytes for opening in openings)
         trains = any(opening.trains for opening in openings)

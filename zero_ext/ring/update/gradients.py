@@ -26,7 +26,6 @@ class Precision(NamedTuple):
 
 
 class _Move(NamedTuple):
-    flat: Flat
     transfer: Transfer
     gradient: torch.Tensor
     is_share: bool  # it has been summed over the replicas
@@ -52,7 +51,7 @@ class Gradients:
         self._host_sums: dict[Flat, torch.Tensor] = {}  # they keep their pinned memory from step to step
         self._staging: dict[torch.dtype, torch.Tensor] = {}
         self._fresh: set[Unit] = set()
-        self._move: list[_Move] = []
+        self._moves: dict[Flat, _Move] = {}
         self.is_on_host = False
         self.weights_move = False  # then the links are quick, and the outer gradients need not wait for the step
         self.is_settled = True  # the same on all ranks: no backward pass has begun since ``settle_all``
@@ -64,7 +63,7 @@ class Gradients:
         ]
 
     def tensors(self) -> list[torch.Tensor]:
-        moving = [move.gradient for move in self._move]
+        moving = [move.gradient for move in self._moves.values()]
         return [*self._pending.values(), *self._carried.values(), *self._sums.values(), *moving]
 
     def dtype_of(self, flat: Flat) -> torch.dtype:
@@ -94,7 +93,7 @@ class Gradients:
         factor = self.on_gradient()
         if gradient is None or not flat.is_trained:  # the optimizer does not have it
             return
-        if self._move and any(move.flat is flat for move in self._move):
+        if flat in self._moves:
             self.finish()
         self._fresh.add(self._unit_of[flat])
         self.is_settled = False
@@ -140,8 +139,8 @@ class Gradients:
         self.is_settled = True
 
     def finish(self) -> None:
-        while self._move:
-            flat, transfer, gradient, is_share, staged = self._move.pop()
+        while self._moves:
+            flat, (transfer, gradient, is_share, staged) = self._moves.popitem()
             transfer.wait()
             if not flat.is_held:
                 continue
@@ -187,7 +186,7 @@ class Gradients:
         return self.is_on_host or (is_early and unit.owner is not None)
 
     def _is_owed(self, unit: Unit) -> bool:
-        moving = {move.flat for move in self._move if not move.is_share}
+        moving = {flat for flat, move in self._moves.items() if not move.is_share}
         return any(flat in self._pending or flat in self._carried or flat in moving for flat in unit.flats)
 
     def _carry(self, flat: Flat, gradient: torch.Tensor) -> None:
@@ -210,7 +209,7 @@ class Gradients:
         del self._pending[flat]
         if owner is not None or flat.team.size > 1:
             gradient = gradient.to(self._precision.communication or gradient.dtype)
-        if any(move.staged is not None for move in self._move):
+        if any(move.staged is not None for move in self._moves.values()):
             self.finish()
         part = gradient[flat.share] if over_replicas else gradient
         staged = None
@@ -228,7 +227,7 @@ class Gradients:
                 if flat in self._sums:
                     target = staged = self._staging[target.dtype][: len(target)]
                 target.copy_(part, non_blocking=True)
-        self._move.append(_Move(flat, transfer, gradient, over_replicas, staged))
+        self._moves[flat] = _Move(transfer, gradient, over_replicas, staged)
 
 
 def _take_weakly(reference: Callable[[], Gradients | None], number: int, _: torch.Tensor) -> None:
