@@ -2,6 +2,8 @@
 
 import gc
 
+import pytest
+
 from benchmarks import experts, post_training
 from benchmarks.fine_tuning import contenders, workload
 from tests.benchmarks.test_suites import as_result, assert_reported, named
@@ -17,6 +19,7 @@ def suite():
     return as_result("experts", experts.run(quick=True))
 
 
+@pytest.mark.slow
 def test_all_ways_train_alike_and_low_rank_products_take_less_memory_than_pefts_path(tmp_path):
     result = run_ranks(2, suite, timeout=400)[0]
     assert len(result["rows"]) == 10

@@ -108,6 +108,7 @@ def assert_predicted(folder, cases):
     assert ratios == pytest.approx(dict.fromkeys(ratios, 1), abs=0.1), ratios
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_peaks_of_pipelines_and_of_stock_zero_are_within_a_tenth(tmp_path):
     cases = {
@@ -119,6 +120,7 @@ def test_peaks_of_pipelines_and_of_stock_zero_are_within_a_tenth(tmp_path):
     assert_predicted(stored(tmp_path, build(**SIZES)), cases)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_peaks_with_experts_are_within_a_tenth(tmp_path):
     experts = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 64, "num_key_value_heads": 2}

@@ -76,6 +76,7 @@ def test_no_measured_time_chooses_the_way_when_torch_is_deterministic():
     torch.testing.assert_close(masters_of(chosen.module), masters_of(fixed.module), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_clipping_and_loss_scaling_are_the_stages():
     def some(model):

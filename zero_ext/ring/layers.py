@@ -59,7 +59,8 @@ def find_stacks(model: nn.Module, names: Sequence[str] | None) -> list[Stack]:
             taken.update(container.modules())
     if not stacks:
         raise ConfigError(
-            f"zero_ext.pipeline.stages finds no list of repeated layers in this {type(model).__name__}. {_NAME_THEM}"
+            f"zero_ext.pipeline.stages finds no list of repeated layers in this {type(model).__name__} that holds "
+            f"{_SMALLEST_SHARE:.0%} of its weights or more. {_NAME_THEM}"
         )
     return stacks
 

@@ -135,7 +135,10 @@ def assert_trains_alike(
 
 def assert_trains_alike_both_ways(make, moves=("activations", "weights"), config=None, **options):
     """As users train, and then in fp32 for exactness."""
-    for name, form, move in (("bf16", USUAL, moves[0]), ("fp32", zero(3), moves[0]), ("fp32", zero(1), moves[-1])):
+    forms = [("bf16", USUAL, moves[0]), ("fp32", zero(3), moves[0]), ("fp32", zero(1), moves[-1])]
+    if device().type not in ("cpu", "cuda"):  # the stand-in is slow, and CPU ranks check this form
+        del forms[1]
+    for name, form, move in forms:
         with case(f"{name}, {move}"):
             engine = assert_trains_alike(make, form | (config or {}), move=move, **options)
     return engine

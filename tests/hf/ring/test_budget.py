@@ -93,6 +93,7 @@ def test_the_named_budget_is_kept_from_the_first_call_and_more_recomputes_less()
     assert train(4 * least, False, counts_bytes=False)[1] == 0
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=240)
 def test_dropping_activations_changes_no_update():
     dropping = partial(tiny, "opt", dropout=0.3, attention_dropout=0.3)

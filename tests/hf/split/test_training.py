@@ -192,7 +192,7 @@ def test_errors_name_their_cause():
     refused("partition", partition=[1, 2])
     refused("partition needs zero_ext.pipeline.stages", stages=None, partition=[2, 2])
     refused("needs zero_ext.enabled", enabled=False)
-    refused("is a Linear", torch.nn.Linear(2, 2))
+    refused("no list of repeated layers in this Linear", torch.nn.Linear(2, 2))
     refused("multiple of 2 micro-batches", config={"gradient_accumulation_steps": 3}, schedule="interleaved")
     find = importlib.util.find_spec
     with mock.patch("importlib.util.find_spec", lambda name: None if name == "transformers" else find(name)):

@@ -34,6 +34,7 @@ EXCEPTIONS = {
     "diffllama": {"num_attention_heads": 2, "num_key_value_heads": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "mamba2": {"head_dim": 2 * HEAD},
+    "roc_bert": {"pronunciation_vocab_size": WORDS, "shape_vocab_size": WORDS},
     "xlnet": {"d_head": HEAD},
     "xmod": {"default_language": "en_XX"},
     "zaya": {"num_experts_per_tok": 1},
