@@ -23,7 +23,10 @@ from benchmarks.suites import Row
 from zero_ext.comm import accelerator_device
 
 COMPLETIONS, PROMPT, NEW_TOKENS = 4, 8, 32
-ZERO_3, SCALED, RING = Contender("stock", 3), Contender("stock", 3, scaled=True), Contender("ring")
+ZERO_3 = Contender("stock", 3)
+SCALED = ZERO_3._replace(scaled=True)
+RING = SCALED._replace(engine="ring")
+FOR_DPO = [ZERO_3, SCALED, Contender("stock", 1), Contender("fsdp"), RING, RING._replace(move="activations")]
 
 
 def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
@@ -33,7 +36,7 @@ def run(quick: bool, rounds: int | None = None) -> Iterator[Row]:
         raise Skipped("A pipeline needs 2 ranks or more.")
     workload = Workload(QUICK if quick else ON_GPU if on_gpu() else ACROSS_NODES)
     rounds = rounds or (2 if quick else 3)
-    yield from _compare("DPO", _dpo, [ZERO_3, SCALED, Contender("stock", 1), Contender("fsdp"), RING], workload, rounds)
+    yield from _compare("DPO", _dpo, FOR_DPO, workload, rounds)
     for row in _compare("GRPO", _grpo, [ZERO_3, SCALED, RING], workload, rounds):
         tokens = COMPLETIONS * NEW_TOKENS * dist.get_world_size()
         yield {**row, "tokens_per_second": 1e3 * tokens / row["ms"]}

@@ -22,8 +22,8 @@ def suite():
 def test_the_ring_trains_as_its_peers_do_in_less_memory_than_zero_3(tmp_path):
     result = run_ranks(2, suite, timeout=300)[0]
     rings = [row for row in result["rows"] if row["engine"] == "ring"]
-    assert len(result["rows"]) == 8 and [row["peak_ratio"] < 1 for row in rings] == [True, True]
-    assert rings[1]["tokens_per_second"] and len(rings[1]["over_scaled_quartiles"]) == 2
+    assert len(result["rows"]) == 9 and [row["peak_ratio"] < 1 for row in rings] == [True] * 3
+    assert rings[-1]["tokens_per_second"] and len(rings[-1]["over_scaled_quartiles"]) == 2
     assert_reported(tmp_path, {"post_training": result})
 
 
