@@ -158,6 +158,7 @@ def test_all_linear_adapts_what_it_does_in_the_unquantized_model(tmp_path):
 
 
 def test_an_adapter_that_transformers_added_is_saved_by_it(tmp_path):
+    pytest.importorskip("peft", "0.18.2", reason="Transformers refuses to add an adapter with an older PEFT")
     model = in_four_bits(folder_of(tmp_path, "qwen3_moe"))
     model.add_adapter(lora_config())
     model.save_pretrained(tmp_path / "adapter")

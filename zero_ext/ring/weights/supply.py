@@ -181,9 +181,9 @@ def _goes_stale(flat: Flat) -> bool:
 
 def _spread(units: Sequence[Unit], sizes: Sequence[int], room: float) -> frozenset[Unit]:
     """As many as fit, at even distances, so that those between them have time to arrive."""
-    smallest = min(sizes, default=0)
-    most = len(units) if smallest * len(units) <= room else int(room // max(smallest, 1))
-    for count in range(most, 0, -1):
+    smallest = max(min(sizes, default=1), 1)
+    most = min(max(room, 0) / smallest, len(units))  # the room may be infinite, either way
+    for count in range(int(most), 0, -1):
         chosen = [(2 * index + 1) * len(units) // (2 * count) for index in range(count)]
         if sum(sizes[index] for index in chosen) <= room:
             return frozenset(units[index] for index in chosen)
