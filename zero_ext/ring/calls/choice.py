@@ -17,6 +17,7 @@ from zero_ext.ring.calls.messages import Opening
 from zero_ext.ring.layers import Stack
 
 _SAMPLES = 6  # of each size. The quickest counts.
+_SAVED_OVER_HIDDEN = 16  # about what a layer keeps for its backward pass
 
 
 class Chooser:
@@ -77,6 +78,8 @@ class Chooser:
             return "activations", "since torch is set to be deterministic"
         tokens = max(opening.tokens for opening in openings)
         size = max(opening.hidden_bytes for opening in openings)
+        if _SAVED_OVER_HIDDEN * size * job.layers < 2 * job.layer_bytes:  # no gain in time is worth such a peak
+            return "activations", "since two layers in transit would outweigh the batch's activations"
         trains = any(opening.trains for opening in openings)
         seconds = tokens * max(opening.seconds_per_token for opening in openings)
         move = ring_costs.quicker_move(job, self._stages, size, tokens, trains, self._link, seconds)
