@@ -1,8 +1,10 @@
 """What scripts do with a model between calls and after training, each as its ZeRO stage allows."""
 
 import copy
+import os
 import subprocess
 import sys
+import time
 
 import deepspeed
 import pytest
@@ -13,7 +15,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 import zero_ext
-from tests.harness import on_ranks
+from tests.harness import on_ranks, run_ranks
+from tests.harness.ranks import RankFailure
 from tests.hf.pretrained import in_files, stored, with_lora
 from tests.hf.ring.support import (
     USUAL,
@@ -60,6 +63,21 @@ def test_below_zero_3_one_rank_alone_reads_any_weight(tmp_path):
     model.to(engine.device)
     step_ring(engine, own_batches())
     assert zero_ext.memory_stats(engine)["parameters_bytes"] == held < 0.8 * 2 * model.num_parameters()
+
+
+def save_on_rank_0_and_exit_at_once(folder):
+    trained(model := llama(), zero(1))
+    torch.save(weights_of(model), folder / f"gathered on {dist.get_rank()}.pt")
+    if dist.get_rank() == 0:
+        time.sleep(1)
+        model.save_pretrained(folder / "saved")
+    os._exit(0)
+
+
+def test_an_owner_that_skips_the_exit_handlers_stays_until_rank_0_has_saved(tmp_path):
+    with pytest.raises(RankFailure, match="its process died"):
+        run_ranks(2, save_on_rank_0_and_exit_at_once, tmp_path)
+    assert_same(in_files(tmp_path / "saved"), torch.load(tmp_path / "gathered on 0.pt"))
 
 
 @on_ranks(2, timeout=240)

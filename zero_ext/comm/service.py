@@ -35,6 +35,7 @@ class Service:
         if isinstance(transport, TcpTransport) and len(farewell.ranks) > 1:
             transport.serve(f"{purpose}/questions", self._start_answering)
             Patches().wrap(sys, "exit", self._note_exit)
+            Patches().wrap(os, "_exit", self._exit_without_handlers)
             atexit.register(self._wait_for_the_others)
 
     def ask(self, question: bytes, peer: int) -> bytes:
@@ -64,6 +65,14 @@ class Service:
     def _note_exit(self, stock: Callable[..., Any], status: Any = None) -> Any:
         self._has_failed = bool(status)
         return stock(status)
+
+    def _exit_without_handlers(self, stock: Callable[[int], Any], status: int) -> Any:
+        """As scripts do that fear a hang at exit, and every process that multiprocessing has forked."""
+        try:
+            if not status and threading.current_thread() is threading.main_thread():
+                self._wait_for_the_others()
+        finally:
+            stock(status)
 
     def _wait_for_the_others(self) -> None:
         """After an error the others may be waiting for this rank, and must see it go."""
