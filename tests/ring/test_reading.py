@@ -68,7 +68,9 @@ def test_below_zero_3_one_rank_alone_reads_any_weight(tmp_path):
 def save_on_rank_0_and_exit_at_once(folder):
     trained(model := llama(), zero(1))
     torch.save(weights_of(model), folder / f"gathered on {dist.get_rank()}.pt")
-    if dist.get_rank() == 0:
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    if rank == 0:
         time.sleep(1)
         model.save_pretrained(folder / "saved")
     os._exit(0)

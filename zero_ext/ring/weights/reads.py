@@ -36,6 +36,7 @@ class _Contents:
         self.changed = threading.Condition()
         self.written: Any = None  # an event that follows the last write on the device
         self.is_retired = False
+        self.patience = comm.job_timeout().total_seconds()  # a read may come after destroy_process_group
 
 
 class Shelf:
@@ -101,7 +102,7 @@ def _answer(request: bytes) -> bytes:
     if (contents := _contents.get(shelf)) is None:
         return _GONE + b" Keep the model on all ranks for as long as one of them reads it."
     with contents.changed:
-        if not contents.changed.wait_for(lambda: contents.version >= version, comm.job_timeout().total_seconds()):
+        if not contents.changed.wait_for(lambda: contents.version >= version, contents.patience):
             return _GONE + b" That rank has not come to the same step."
     tensor = contents.cached.get(number) if is_cached else contents.flats[number]
     if tensor is None:
