@@ -14,9 +14,9 @@ def test_zero_3_sends_the_model_three_times_and_the_ring_is_level_with_it_on_a_f
 
 @pytest.mark.parametrize(("gpus", "model"), [(8, study.LLAMA_8B), (64, study.LLAMA_70B), (8, study.QWEN_30B)])
 def test_the_automatic_ring_is_never_much_slower_than_zero_3(gpus, model):
-    worst = 1.15 if model.expert_weights else 1.06
+    worst = 1.17 if model.expert_weights else 1.10  # as its page says
     for link in study.LINKS.values():
-        for tokens in range(512, 32768, 512):
+        for tokens in range(512, 32768, 128):
             case = study.Case(model, gpus, link, tokens)
             assert study.ring_step(case).seconds < worst * study.zero_3_step(case).seconds, (link, tokens)
 
