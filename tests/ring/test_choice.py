@@ -1,5 +1,6 @@
 """Which way a pass moves, and that the ways can alternate."""
 
+import gc
 import itertools
 from types import SimpleNamespace
 
@@ -51,3 +52,12 @@ def test_the_ways_may_alternate_within_a_step_and_within_a_backward_pass():
         ways = itertools.cycle(["weights", "activations", "activations"])
         with case(name), overridden(Chooser, _choice=lambda *_, ways=ways: (next(ways), "in turn")):
             assert_trains_alike(llama, config, loss_of=two_calls)
+
+
+@on_ranks(2)
+def test_what_the_garbage_collector_runs_is_not_held_against_a_layer():
+    """As when it frees an earlier engine, whose weights then go to the host."""
+    table = torch.ones(4)
+    gc.callbacks.append(lambda *_: table.add_(1))
+    gc.set_threshold(50, 1000, 1000)
+    assert_trains_alike(llama, USUAL, move="activations", steps=1)

@@ -1,8 +1,9 @@
 """Watches one real run of a layer, to see whether it would give the same on another rank."""
 
+import gc
 import weakref
-from collections.abc import Callable, Collection
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -66,7 +67,8 @@ class Trial(TorchFunctionMode):
         self._guarded.update(dict.fromkeys(bytes_by_storage(self._settings.weights), "it writes to a weight"))
         # Or autograd would keep the very tensors of which we want to know who else keeps them.
         has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
-        with nullcontext() if has_hooks else saved_tensors_hooks(pack_checked, unpack_checked), self:
+        hooks = nullcontext() if has_hooks else saved_tensors_hooks(pack_checked, unpack_checked)
+        with _without_collections(), hooks, self:
             result = function()
         if any(_contents(container) != before for container, before in zip(containers, contents, strict=True)):
             self._note("it changes one of its arguments")
@@ -125,6 +127,18 @@ class Trial(TorchFunctionMode):
                 self._note(self._guarded[key])
             elif not (key in self._made or key in self._of_batch):
                 self._note("it writes to a tensor from outside")
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """What the garbage collector's finalizers do to tensors would be taken for the layer's own doing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _contents(container: Collection[object]) -> list[int]:
