@@ -143,12 +143,14 @@ def test_peaks_and_bytes_of_the_ring_are_within_a_tenth(tmp_path):
     assert_predicted(stored(tmp_path, build(**SIZES)), cases)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_peaks_and_bytes_of_the_ring_with_a_large_vocabulary_are_within_a_tenth(tmp_path):
     ways = [Way(RING, 2, 3), Way(RING, 2, 3, "weights"), Way(RING, 2, 1, "weights"), Way(RING, 1, 2, "weights")]
     assert_predicted(stored(tmp_path, build(**SIZES | {"vocab_size": 8192})), {"--tokens 64 --memory 1GB": ways})
 
 
+@pytest.mark.slow
 @on_ranks(4, timeout=400)
 def test_peaks_and_bytes_of_zero_3_replicas_of_a_ring_are_within_a_tenth(tmp_path):
     cases = {"--tokens 256 --memory 1GB": [Way(RING, 2, 3), Way(RING, 2, 3, "weights")]}

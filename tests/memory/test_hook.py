@@ -327,6 +327,7 @@ train(engine, 1)
 """
 
 
+@pytest.mark.slow
 def test_a_launched_job_ends_cleanly_with_a_vote_unread(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -89,6 +89,7 @@ def against_reference(model, batch):
     return (loss - reference + 1).square()
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(2, timeout=240)
 def test_losses_of_any_kind_give_the_update_of_data_parallelism():
@@ -124,6 +125,7 @@ def early_backward_passes(model, batch):
     return outputs.loss
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(2, timeout=240)
 def test_a_retained_graph_takes_more_backward_passes():
