@@ -33,6 +33,7 @@ BASE = {
 STOCK_GATHER = deepspeed.zero.GatheredParameters
 
 
+@pytest.mark.slow
 def test_an_unchanged_script_under_the_real_launcher(tmp_path):
     require_exact_stock()
     (config := tmp_path / "ds.json").write_text(json.dumps({**BASE, "zero_ext": {"cache": {"every": 5}}}))

@@ -102,6 +102,7 @@ def test_each_way_to_save_memory_is_taken_only_when_it_is_needed_and_keeps_its_b
     assert losses == pytest.approx([losses[-1]] * 3, rel=1e-5)
 
 
+@pytest.mark.slow
 @on_ranks(2, stand_in=True, timeout=240)
 def test_the_ring_keeps_a_budget_that_whole_layers_would_exceed():
     train = partial(ring_budgets.train, has_reference=False, lengths=(256, 256))

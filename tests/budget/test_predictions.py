@@ -132,6 +132,7 @@ def test_peaks_with_experts_are_within_a_tenth(tmp_path):
     assert_predicted(stored(tmp_path, build("qwen3_moe", **SIZES, **experts)), cases)
 
 
+@pytest.mark.slow
 @on_ranks(2, timeout=400)
 def test_peaks_and_bytes_of_the_ring_are_within_a_tenth(tmp_path):
     activations, weights, replicas = Way(RING, 2, 3), Way(RING, 2, 3, "weights"), Way(RING, 1, 3, "weights")

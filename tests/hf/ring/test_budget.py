@@ -78,6 +78,7 @@ def train(budget, has_reference, lengths=(96, 96), counts_bytes=True):
             engine.destroy()
 
 
+@pytest.mark.slow
 @pytest.mark.any_device
 @on_ranks(2, timeout=240)
 def test_the_named_budget_is_kept_from_the_first_call_and_more_recomputes_less():
