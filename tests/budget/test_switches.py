@@ -1,7 +1,6 @@
 """A recomputation sees the settings of the call that it repeats."""
 
 import cProfile
-import gc
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -15,6 +14,7 @@ from torch import nn
 from zero_ext.budget import allocator
 from zero_ext.budget.recompute import recompute
 from zero_ext.budget.switches import as_switched_now
+from zero_ext.collector import without_collections
 
 
 class Layer(nn.Module):
@@ -84,12 +84,8 @@ def test_a_first_call_that_comes_late_sees_the_settings_and_keeps_what_it_assign
 def test_unchanged_settings_cost_no_more_calls_for_more_modules():
     def calls(count):
         layer = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count)))
-        gc.disable()  # a collection's callbacks would be counted
-        try:
-            with cProfile.Profile() as profile:
-                as_switched_now(layer, int)()
-        finally:
-            gc.enable()
+        with without_collections(), cProfile.Profile() as profile:  # a collection's callbacks would be counted
+            as_switched_now(layer, int)()
         return sum(entry.callcount for entry in profile.getstats())
 
     assert calls(100) == calls(2) < 60

@@ -1,10 +1,8 @@
 """From a schedule's name to the verified program of one rank."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
+from zero_ext.collector import without_collections
 from zero_ext.plan import schedules
 from zero_ext.plan.collectives import with_gathers_and_reductions
 from zero_ext.plan.early_receives import with_early_receives
@@ -15,18 +13,6 @@ from zero_ext.plan.verifier import prove
 
 # Planning as if transfers took time puts each receive at least one action ahead of its use.
 OVERLAP_LATENCY = 1
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """A large plan is millions of tuples and no cycle. Looking for one would double the time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class PlanOptions(NamedTuple):
@@ -42,7 +28,7 @@ def ordered_actions(name: str, placement: Placement, count: int, options: PlanOp
     return tuned(actions, placement, OVERLAP_LATENCY) if options.overlap else actions
 
 
-@_without_collections()
+@without_collections()  # a large plan is millions of tuples and no cycle; looking for one would double the time
 def proven_program(name: str, placement: Placement, num_micro_batches: int, rank: int, options: PlanOptions) -> Program:
     """One rank's part of a plan that has passed the verifier."""
     actions = ordered_actions(name, placement, num_micro_batches, options)

@@ -1,15 +1,15 @@
 """Watches one real run of a layer, to see whether it would give the same on another rank."""
 
-import gc
 import weakref
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
+from zero_ext.collector import without_collections
 from zero_ext.ring.calls.cached import Kept
 from zero_ext.ring.calls.settings import Settings
 from zero_ext.ring.calls.values import reachable
@@ -68,7 +68,7 @@ class Trial(TorchFunctionMode):
         # Or autograd would keep the very tensors of which we want to know who else keeps them.
         has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
         hooks = nullcontext() if has_hooks else saved_tensors_hooks(pack_checked, unpack_checked)
-        with _without_collections(), hooks, self:
+        with without_collections(), hooks, self:  # a finalizer's work would be taken for the layer's
             result = function()
         if any(_contents(container) != before for container, before in zip(containers, contents, strict=True)):
             self._note("it changes one of its arguments")
@@ -127,18 +127,6 @@ class Trial(TorchFunctionMode):
                 self._note(self._guarded[key])
             elif not (key in self._made or key in self._of_batch):
                 self._note("it writes to a tensor from outside")
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """What the garbage collector's finalizers do to tensors would be taken for the layer's own doing."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _contents(container: Collection[object]) -> list[int]:
